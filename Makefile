@@ -1,0 +1,50 @@
+# Environments live outside the checkout, because torch is several GB and clones can share it.
+ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shmstream-dev
+PYTHON ?= python3
+UV := $(ENVS)/tools/bin/uv
+DEV := $(ENVS)/dev/bin
+
+.PHONY: demo test test-oldest bench fixtures lint format
+
+demo: env-dev
+	$(DEV)/python examples/demo.py
+
+test: env-dev
+	cargo test --locked --package shmstream-core
+	$(DEV)/python -m pytest -n 2 --timeout 300 $(ARGS)
+
+# shmstream relies on private parts of DataLoader, so those tests also run on the oldest torch.
+test-oldest: env-oldest
+	$(ENVS)/oldest/bin/python -m pytest -n 2 --timeout 300 \
+		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py
+
+bench: env-bench
+	$(ENVS)/bench/bin/python -m pytest benches $(ARGS)
+
+# Rewrites tests/fixtures with MosaicML's writer, and has its reader check shmstream's output.
+fixtures: env-bench
+	$(ENVS)/bench/bin/python tests/write_fixtures.py
+
+lint: env-dev
+	cargo fmt --check
+	PYO3_PYTHON=$(DEV)/python cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(DEV)/ruff format --check
+	$(DEV)/ruff check
+	$(DEV)/mypy
+	$(DEV)/python -m mypy.stubtest shmstream._native
+
+format: env-dev
+	cargo fmt
+	$(DEV)/ruff check --fix-only
+	$(DEV)/ruff format
+
+$(UV):
+	$(PYTHON) -m venv $(ENVS)/tools
+	$(ENVS)/tools/bin/pip install --quiet uv
+
+# Installs a dependency group of pyproject.toml, and a release build of this checkout.
+env-%: | $(UV)
+	@test -d $(ENVS)/$* || $(UV) venv --quiet --python $(ENVS)/tools/bin/python $(ENVS)/$*
+	$(UV) pip install --quiet --python $(ENVS)/$*/bin/python --group $*
+	PATH="$(ENVS)/$*/bin:$$PATH" $(UV) pip install --quiet --python $(ENVS)/$*/bin/python \
+		--no-deps --no-build-isolation --reinstall-package shmstream --editable .

@@ -1,0 +1,43 @@
+"""Prints the rates, and each ratio beside its target."""
+
+import pytest
+
+_RATES: dict[str, dict[str, float]] = {}
+
+PEERS = ("litdata", "mosaic")
+# The workload, our mode, what it is held against, and the ratio to reach.
+TARGETS = [
+    ("tokens", "native", PEERS, 8),
+    ("rows", "native", PEERS, 10),
+    ("blobs", "native", PEERS, 2),
+    *[(name, "stock", ("mosaic-0-workers",), 10) for name in ("tokens", "rows", "blobs")],
+    ("tokens", "stock", ("free",), 0.7),
+    *[
+        (f"{name}-zstd-{epoch}", "native", PEERS, 2)
+        for name in ("tokens", "rows")
+        for epoch in ("first", "later")
+    ],
+]
+
+
+@pytest.fixture
+def rates():
+    return _RATES
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter):
+    write = terminalreporter.write_line
+    terminalreporter.section("samples per second")
+    for workload, rates in _RATES.items():
+        for contender, rate in sorted(rates.items(), key=lambda item: -item[1]):
+            write(f"{workload:18} {contender:36} {rate:12,.0f}")
+    terminalreporter.section("targets")
+    for workload, mode, against, target in TARGETS:
+        rates = _RATES.get(workload, {})
+        others = {name: rate for name, rate in rates.items() if name.startswith(against)}
+        if others and (ours := rates.get(f"shmstream-{mode}")):
+            best = max(others, key=others.get)
+            ratio = ours / others[best]
+            verdict = "met" if ratio >= target else "MISSED"
+            write(f"{workload:18} {mode:7} {ratio:6.2f}x {best:36} target {target}x: {verdict}")

@@ -1,0 +1,96 @@
+"""Each loader in each of its modes, always shuffling."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch.utils.data import DataLoader, IterableDataset
+from workloads import SEQUENCE_LEN, Workload
+
+
+@dataclass(frozen=True)
+class Contender:
+    library: str
+    mode: str
+    layout: str
+    # Takes the workload and a directory of its data.
+    make_loader: Callable
+
+    @property
+    def title(self) -> str:
+        return f"{self.library}-{self.mode}"
+
+
+def _native(workload, path, **options):
+    from shmstream import StreamingDataLoader, StreamingDataset
+
+    dataset = StreamingDataset(path, shuffle=True, **options)
+    return StreamingDataLoader(dataset, batch_size=workload.batch_size)
+
+
+def _stock(workload, path):
+    from shmstream import StreamingDataset
+
+    return DataLoader(StreamingDataset(path, shuffle=True), batch_size=workload.batch_size)
+
+
+def _mosaic(workload, path, workers):
+    from streaming import StreamingDataset
+
+    dataset = StreamingDataset(local=path, shuffle=True, batch_size=workload.batch_size)
+    return DataLoader(
+        dataset, workload.batch_size, num_workers=workers, persistent_workers=workers > 0
+    )
+
+
+def _litdata(workload, path, is_tokens, **options):
+    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+
+    item_loader = TokensLoader(block_size=SEQUENCE_LEN) if is_tokens else None
+    dataset = StreamingDataset(path, shuffle=True, item_loader=item_loader)
+    return StreamingDataLoader(dataset, batch_size=workload.batch_size, **options)
+
+
+class _FreeSamples(IterableDataset):
+    """Samples that cost nothing, which leaves only what a stock DataLoader costs."""
+
+    def __init__(self, workload):
+        self._samples = list(itertools.islice(workload.generate(), workload.batch_size))
+        self._count = workload.samples
+
+    def __iter__(self):
+        return itertools.islice(itertools.cycle(self._samples), self._count)
+
+
+def _free(workload, _path):
+    return DataLoader(_FreeSamples(workload), batch_size=workload.batch_size)
+
+
+_PROCESSES = {"num_workers": 2, "persistent_workers": True}
+_LITDATA_MODES = {
+    "0-workers": {},
+    "2-workers": _PROCESSES | {"ipc_backend": "shm"},
+    "2-workers-iceoryx2": _PROCESSES | {"ipc_backend": "iceoryx2"},
+    "2-threads": {"num_workers": 2, "backend": "thread"},
+}
+
+
+def contenders(workload: Workload) -> list[Contender]:
+    found = [
+        Contender("shmstream", "native", "mds", _native),
+        Contender("shmstream", "stock", "mds", _stock),
+    ]
+    if workload.is_cold:
+        found.append(Contender("shmstream", "spilling", "mds", partial(_native, shm_limit="64mb")))
+    for is_tokens in (False, True) if workload.name == "tokens" else (False,):
+        for mode, options in _LITDATA_MODES.items():
+            suffix = "-tokens" if is_tokens else ""
+            make = partial(_litdata, is_tokens=is_tokens, **options)
+            found.append(Contender("litdata", mode + suffix, "litdata" + suffix, make))
+    for workers in (0, 2):
+        make = partial(_mosaic, workers=workers)
+        found.append(Contender("mosaic", f"{workers}-workers", "mds", make))
+    if workload.compression is None:
+        found.append(Contender("free", "stock", "mds", _free))
+    return found

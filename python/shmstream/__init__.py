@@ -1,0 +1,43 @@
+"""A streaming data loader for multi-GPU PyTorch, on job-scoped shared memory."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from shmstream._native import VERSION as _VERSION
+from shmstream.errors import ShmStreamError
+
+if TYPE_CHECKING:
+    from shmstream.dataset import StreamingDataset
+    from shmstream.loader import StreamingDataLoader
+    from shmstream.merge import merge_index
+    from shmstream.stream import Stream
+    from shmstream.writer import MDSWriter
+
+__version__ = _VERSION
+__all__ = [
+    "MDSWriter",
+    "ShmStreamError",
+    "Stream",
+    "StreamingDataLoader",
+    "StreamingDataset",
+    "merge_index",
+]
+
+# Imported on first use, so that the commands need neither torch nor numpy.
+_MODULES = {
+    "MDSWriter": "writer",
+    "Stream": "stream",
+    "StreamingDataLoader": "loader",
+    "StreamingDataset": "dataset",
+    "merge_index": "merge",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

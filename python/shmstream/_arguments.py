@@ -1,0 +1,54 @@
+"""Checks of users' arguments. Each error names the argument and its value."""
+
+import contextlib
+import operator
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from shmstream.errors import ConfigError
+
+PathLike = str | os.PathLike[str]
+
+MAX_COUNT = 2**31 - 1
+_UNITS = "kmgtp"
+_SIZE = re.compile(rf"(\d+(?:\.\d+)?)\s*(?:([{_UNITS}])i?b|b)?")
+
+
+def integer(name: str, value: Any, least: int, most: int = MAX_COUNT) -> int:
+    with contextlib.suppress(TypeError):
+        if least <= (number := operator.index(value)) <= most:
+            return number
+    raise ConfigError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+
+
+def optional_integer(name: str, value: Any, least: int, most: int = MAX_COUNT) -> int | None:
+    return None if value is None else integer(name, value, least, most)
+
+
+def choice(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def byte_count(name: str, value: float | str | None, least: int, most: int = 2**62) -> int | None:
+    """A number of bytes, or text such as "64mb". Units are powers of 1024."""
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value.strip().lower())):
+            raise ConfigError(f"{name} must be a size such as '512mb' or '2gb', not {value!r}")
+        value = int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return optional_integer(name, value, least, most)
+
+
+def local_path(name: str, value: PathLike) -> Path:
+    """An absolute path, so that it survives `chdir` and pickling."""
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"{name} must be a path, not {value!r}")
+    if scheme := re.match(r"[a-z][a-z0-9+.-]*(?=://)", os.fspath(value)):
+        raise ConfigError(f"{name} must be a path on this machine: {scheme[0]}:// is not supported")
+    return Path(value).expanduser().absolute()

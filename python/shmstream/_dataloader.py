@@ -1,0 +1,105 @@
+"""Everything that relies on the private parts of PyTorch's DataLoader.
+
+PyTorch tells a dataset neither the loader's batch size nor when the rank starts a pass, so the
+loader's objects are found on the call stack.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils.fetch import _BaseDatasetFetcher
+from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+_T = TypeVar("_T")
+
+
+def _caller(kind: type[_T], *method_names: str) -> _T | None:
+    """The nearest object of that kind which is running one of those methods."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in method_names:
+            found = frame.f_locals.get("self")
+            if isinstance(found, kind):
+                return found
+        frame = frame.f_back
+    return None
+
+
+class Loader(NamedTuple):
+    dataset: object
+    # None if it hands over single items.
+    batch_size: int | None
+
+
+def _describe(iterator: _BaseDataLoaderIter) -> Loader:
+    return Loader(iterator._dataset, getattr(iterator._index_sampler, "batch_size", None))
+
+
+def iterating_loader() -> Loader | None:
+    """The DataLoader, without workers, that is asking for data."""
+    iterator = _caller(_BaseDataLoaderIter, "__init__", "__next__")
+    return None if iterator is None else _describe(iterator)
+
+
+def measuring_loader() -> Loader | None:
+    """The DataLoader that is asking for its dataset's length."""
+    loader = _caller(DataLoader, "__len__")
+    return None if loader is None else Loader(loader.dataset, loader.batch_size)
+
+
+def worker_pass() -> object | None:
+    """An object that is the same throughout one pass of this worker, and new in the next."""
+    return _caller(_BaseDatasetFetcher, "__init__", "fetch")
+
+
+class Workers:
+    """The rank's side of a DataLoader iterator with workers.
+
+    It refers to the iterator weakly, because dropping the iterator is what stops its workers.
+    """
+
+    def __init__(self, iterator: _BaseDataLoaderIter) -> None:
+        self._iterator = weakref.ref(iterator)
+        self._class = type(iterator)
+        self.loader = _describe(iterator)
+        self.makes_passes = isinstance(iterator._dataset, IterableDataset)
+
+    @classmethod
+    def attached(cls, create: "Callable[[Workers], _T]") -> _T | None:
+        """What `create` made, once, for the iterator that is now starting its workers."""
+        # A forked worker still has its parent's frames.
+        iterator = None if get_worker_info() else _caller(_BaseDataLoaderIter, "__init__")
+        if iterator is None or iterator._num_workers == 0:
+            return None
+        if "_shmstream" not in vars(iterator):
+            vars(iterator)["_shmstream"] = create(cls(iterator))
+        attached: _T = vars(iterator)["_shmstream"]
+        return attached
+
+    def before_each_later_pass(self, callback: Callable[[], None]) -> None:
+        """Calls back before persistent workers are told to start again."""
+
+        def reset(loader: Any, first_iter: bool = False, **options: Any) -> None:
+            iterator: Any = self._iterator()
+            if not first_iter:
+                vars(iterator).pop("_next_data", None)
+                callback()
+            self._class._reset(iterator, loader, first_iter, **options)
+
+        vars(self._iterator())["_reset"] = reset
+
+    def fail_rest_of_pass(self, error: Callable[[], Exception]) -> None:
+        """Raises in place of any further batch. The end of the pass is still its end."""
+
+        def next_data() -> None:
+            iterator: Any = self._iterator()
+            self._class._next_data(iterator)
+            raise error()
+
+        if (iterator := self._iterator()) is not None:
+            vars(iterator)["_next_data"] = next_data

@@ -1,0 +1,74 @@
+"""The image encodings of MDS. Pillow is imported only when one is used."""
+
+import importlib.util
+import io
+import struct
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shmstream.errors import MissingPackageError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_PIXELS_HEADER = struct.Struct("<III")
+
+
+def require_pillow(column: str) -> None:
+    if importlib.util.find_spec("PIL") is None:
+        raise MissingPackageError(f"column {column!r} holds images: install pillow to read it")
+
+
+def open_file(data: bytes) -> "Image":
+    import PIL.Image
+
+    return PIL.Image.open(io.BytesIO(data))
+
+
+def decode_pixels(data: bytes) -> "Image":
+    import PIL.Image
+
+    width, height, mode_len = _PIXELS_HEADER.unpack_from(data)
+    start = _PIXELS_HEADER.size + mode_len
+    # Pillow allocates before it looks at the data. No mode has less than a bit per pixel.
+    if width * height > 8 * (len(data) - start):
+        raise ValueError(f"{width} x {height} pixels cannot fit in {len(data)} bytes")
+    mode = data[_PIXELS_HEADER.size : start].decode()
+    return PIL.Image.frombytes(mode, (width, height), data[start:])
+
+
+def encode_pixels(image: "Image") -> bytes:
+    if image.mode in ("P", "PA"):
+        raise ValueError("the pil encoding would lose the palette: convert the image, or use png")
+    mode = image.mode.encode()
+    return _PIXELS_HEADER.pack(*image.size, len(mode)) + mode + image.tobytes()
+
+
+def encode_png(image: "Image") -> bytes:
+    return _save(image, "PNG")
+
+
+def encode_jpeg(image: Any) -> bytes:
+    """An image that is still what its JPEG file holds is copied, to lose no quality."""
+    if image.format == "JPEG" and (original := _original_file(image)) is not None:
+        # Pending tiles mean that the pixels were never loaded, and so never changed.
+        if image.tile and not image.decoderconfig:
+            return original
+        stored = open_file(original)
+        if (stored.size, stored.tobytes()) == (image.size, image.tobytes()):
+            return original
+    return _save(image, "JPEG")
+
+
+def _original_file(image: Any) -> bytes | None:
+    if image.fp is not None and not image.fp.closed:
+        image.fp.seek(0)
+        return bytes(image.fp.read())
+    path = Path(image.filename)
+    return path.read_bytes() if path.is_file() else None
+
+
+def _save(image: "Image", file_format: str) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, file_format)
+    return buffer.getvalue()

@@ -1,0 +1,30 @@
+"""A message from a rank to its workers, in a file that has no name and so cannot be left behind."""
+
+import json
+import multiprocessing.reduction
+import os
+import weakref
+from typing import Any
+
+
+class Mailbox:
+    """Holds the latest message. It reaches workers by fork, or pickled while they are started."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self._descriptor = os.memfd_create("shmstream-pass") if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (multiprocessing.reduction.DupFd(self._descriptor),)
+
+    def write(self, message: object) -> None:
+        os.pwrite(self._descriptor, json.dumps(message).encode(), 0)
+
+    def read(self) -> Any:
+        text = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0).decode()
+        # The end of a longer, earlier message may follow.
+        return json.JSONDecoder().raw_decode(text)[0]
+
+
+def _receive(handle: Any) -> Mailbox:
+    return Mailbox(handle.detach())

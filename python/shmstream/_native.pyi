@@ -1,0 +1,104 @@
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypedDict, final, type_check_only
+
+from shmstream._plan import Plan
+
+__all__ = [
+    "VERSION",
+    "Pass",
+    "Reader",
+    "ShardBuilder",
+    "array_header",
+    "describe_column",
+    "leave_jobs",
+    "survey",
+]
+
+VERSION: str
+
+@final
+class Reader:
+    def __new__(
+        cls,
+        directories: Sequence[str | os.PathLike[str]],
+        columns: Sequence[str] | None,
+        validate_hash: str | None,
+        decoder_for: Callable[[str, str], Callable[[bytes], Any]],
+        to_tensor: Callable[[Any], Any],
+        collate: Callable[[str | None, list[Any]], Any],
+    ) -> Self: ...
+    @property
+    def samples(self) -> int: ...
+    @property
+    def index_hashes(self) -> list[int]: ...
+    @property
+    def has_joined(self) -> bool: ...
+    def check_unchanged(self, index_hashes: Sequence[int]) -> None: ...
+    def join(
+        self, label: str, token: str, shm_limit_bytes: int | None, disk_limit_bytes: int | None
+    ) -> None: ...
+    def rank_len(self, tail: str, rank: int, world_size: int, batch_size: int) -> int: ...
+    def get(self, id: int) -> dict[str, Any]: ...
+    def read_batches(self, plan: Plan, drop_last: bool, depth: int | None) -> Pass: ...
+    def read_samples(self, plan: Plan) -> Pass: ...
+    def read_ids(self, plan: Plan) -> Pass: ...
+
+@final
+class Pass:
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
+    def refuse(self, reason: str) -> None: ...
+
+@type_check_only
+class FileRecord(TypedDict):
+    bytes: int
+    hashes: dict[str, str]
+
+@final
+class ShardBuilder:
+    def __new__(
+        cls,
+        columns: Sequence[tuple[str, str]],
+        config: bytes,
+        size_limit: int | None,
+        compression: str | None,
+        hashes: Sequence[str],
+    ) -> Self: ...
+    @property
+    def samples(self) -> int: ...
+    def push(self, values: Sequence[bytes]) -> bool: ...
+    def store(self, path: str | os.PathLike[str]) -> tuple[FileRecord, FileRecord | None]: ...
+
+@type_check_only
+class ColumnType(TypedDict):
+    is_array: bool
+    size: int | None
+    dtype: str | None
+    shape: list[int] | None
+
+def describe_column(name: str, encoding: str) -> ColumnType: ...
+def array_header(dtype: str, shape: Sequence[int], states_dtype: bool) -> bytes: ...
+
+@type_check_only
+class RegionReport(TypedDict):
+    job: str
+    path: str
+    live: bool
+    removed: bool
+    bytes: int
+    decodes: int
+
+@type_check_only
+class Failure(TypedDict):
+    path: str
+    error: str
+
+@type_check_only
+class Survey(TypedDict):
+    regions: list[RegionReport]
+    foreign: list[str]
+    failures: list[Failure]
+
+def survey(remove_dead: bool) -> Survey: ...
+def leave_jobs() -> None: ...

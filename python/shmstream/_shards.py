@@ -1,0 +1,70 @@
+"""A dataset's native reader, in a form that can be pickled, and its membership of a job."""
+
+import functools
+import multiprocessing.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from shmstream import _codecs, _native
+from shmstream._identity import Job
+from shmstream.errors import CollateError
+
+
+@dataclass(eq=False)
+class Shards:
+    directories: list[Path]
+    columns: list[str] | None
+    validate_hash: str | None
+    allow_unsafe_types: bool
+    shm_limit: int | None
+    cache_limit: int | None
+
+    def __post_init__(self) -> None:
+        self._index_hashes = self.reader.index_hashes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "reader"}
+
+    # Opened again on first use after unpickling, where a worker can report an error.
+    @functools.cached_property
+    def reader(self) -> _native.Reader:
+        decoder_for = functools.partial(_codecs.decoder, allow_unsafe=self.allow_unsafe_types)
+        return _native.Reader(
+            self.directories,
+            self.columns,
+            self.validate_hash,
+            decoder_for,
+            torch.from_numpy,
+            _collate,
+        )
+
+    def join(self, job: Job) -> _native.Reader:
+        """Makes the reader ready for use in this process."""
+        self.reader.check_unchanged(self._index_hashes)
+        _leave_jobs_at_exit(os.getpid())
+        self.reader.join(job.label, job.token, self.shm_limit, self.cache_limit)
+        return self.reader
+
+
+@functools.cache
+def _leave_jobs_at_exit(_pid: int) -> None:
+    # Unlike atexit, this also runs in multiprocessing's children. A negative priority puts it after
+    # DataLoader workers have been stopped, so the last member to leave is never one that is killed.
+    multiprocessing.util.Finalize(None, _native.leave_jobs, exitpriority=-100)
+
+
+def _collate(column: str | None, values: list[Any]) -> Any:
+    """For the values that have no native way of stacking."""
+    try:
+        return default_collate(values)
+    except (KeyError, RuntimeError, TypeError) as error:
+        what = "samples with different columns" if column is None else f"column {column!r}"
+        raise CollateError(
+            f"cannot make a batch of {what}: {error}. Pass a transform or a collate_fn, "
+            "or choose other columns with columns=[...]."
+        ) from error

@@ -1,0 +1,49 @@
+"""Every error is a `ShmStreamError`, and also the built-in type that one would expect to catch."""
+
+
+class ShmStreamError(Exception):
+    """The base of all of shmstream's errors."""
+
+
+class ConfigError(ShmStreamError, ValueError):
+    """An argument or an environment variable is impossible."""
+
+
+class UsageError(ShmStreamError, RuntimeError):
+    """A call came at the wrong time or in the wrong place."""
+
+
+class StorageError(ShmStreamError, OSError):
+    """A file could not be read or written."""
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """A dataset or one of its files is missing."""
+
+
+class AccessError(StorageError, PermissionError):
+    """A file's permissions are in the way."""
+
+
+class OutputExistsError(StorageError, FileExistsError):
+    """Writing would overwrite something."""
+
+
+class CorruptDataError(ShmStreamError, ValueError):
+    """An index or a shard is damaged, or the two disagree."""
+
+
+class SampleIndexError(ShmStreamError, IndexError):
+    """There is no sample with that id."""
+
+
+class SampleError(ShmStreamError, ValueError):
+    """A sample does not fit the writer's columns."""
+
+
+class CollateError(ShmStreamError, RuntimeError, TypeError):
+    """A column's values cannot be stacked. `default_collate` raises either built-in type."""
+
+
+class MissingPackageError(ShmStreamError, ImportError):
+    """An optional package is needed."""

@@ -1,0 +1,174 @@
+"""Writing a dataset."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from shmstream import _arguments, _codecs, _index_file, _native
+from shmstream._arguments import PathLike
+from shmstream.errors import ConfigError, OutputExistsError, SampleError, UsageError
+
+_DEFAULT_HASHES = ("xxh3_64",)
+_DEFAULT_MAX_WORKERS = 8
+
+
+class MDSWriter:
+    """Writes samples as MDS shards. The index comes last, and only if everything succeeded.
+
+    Args:
+        columns: Each column's name and encoding, such as `{"id": "int", "x": "ndarray:int32"}`.
+        out: An empty or missing directory.
+        compression: "br", "bz2", "gz", "snappy" or "zstd", with a level as in "zstd:7".
+        hashes: The hashes to record for each shard. By default, "xxh3_64".
+        size_limit: The most bytes in a shard before compression, as a number or as "64mb".
+        exist_ok: Whether `out` may hold files. An earlier dataset there is deleted, nothing else.
+        max_workers: How many shards may be compressed and stored at once.
+        keep_local: Accepted for MosaicML's sake. A local directory is always kept.
+    """
+
+    def __init__(
+        self,
+        *,
+        columns: Mapping[str, str],
+        out: PathLike,
+        compression: str | None = None,
+        hashes: Sequence[str] | None = None,
+        size_limit: int | str | None = 1 << 26,
+        exist_ok: bool = False,
+        max_workers: int | None = None,
+        keep_local: bool = False,
+    ) -> None:
+        if not columns or not all(isinstance(s, str) for pair in columns.items() for s in pair):
+            raise ConfigError(f"columns must map names to encodings, not be {columns!r}")
+        if isinstance(hashes, str):
+            raise ConfigError(f"hashes must be a list of names, not {hashes!r}")
+        self._columns = sorted(columns.items())
+        self._encoders = [(name, _codecs.encoder(name, kind)) for name, kind in self._columns]
+        self._config: dict[str, Any] = {
+            "column_encodings": [encoding for _, encoding in self._columns],
+            "column_names": [name for name, _ in self._columns],
+            "column_sizes": [_native.describe_column(*column)["size"] for column in self._columns],
+            "compression": compression or None,
+            "format": "mds",
+            "hashes": sorted(set(_DEFAULT_HASHES if hashes is None else hashes)),
+            "size_limit": _arguments.byte_count("size_limit", size_limit, 1, 2**32 - 1),
+            "version": _index_file.VERSION,
+        }
+        self._max_workers = _arguments.optional_integer("max_workers", max_workers, 1) or min(
+            len(os.sched_getaffinity(0)), _DEFAULT_MAX_WORKERS
+        )
+        self._shard = self._new_shard()
+        self._directory = _arguments.local_path("out", out)
+        with _index_file.storage_errors(f"write to {self._directory}"):
+            self._draft = _take_directory(self._directory, exist_ok)
+        self._threads = ThreadPoolExecutor(self._max_workers, "shmstream-writer")
+        self._entries: list[Future[dict[str, Any]]] = []
+        self._samples = 0
+        self._state = "open"
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Adds a sample, ignoring other keys. A `SampleError` leaves the writer usable."""
+        if self._state != "open":
+            raise UsageError(f"the writer to {self._directory} has {self._state}")
+        values = []
+        for name, encode in self._encoders:
+            try:
+                values.append(encode(sample[name]))
+            except Exception as error:
+                problem = "it is missing" if isinstance(error, KeyError) else error
+                raise SampleError(f"sample {self._samples}, column {name!r}: {problem}") from error
+        try:
+            while not self._shard.push(values):
+                self._store_shard()
+        except ValueError as error:
+            raise SampleError(f"sample {self._samples}: {error}") from None
+        self._samples += 1
+
+    def finish(self) -> None:
+        """Stores the last shard, and then the index."""
+        if self._state == "finished":
+            return
+        if self._state == "failed":
+            raise UsageError(f"the writer to {self._directory} has failed")
+        try:
+            if self._shard.samples:
+                self._store_shard()
+            entries = [entry.result() for entry in self._entries]
+            with _index_file.storage_errors(f"write the index in {self._directory}"):
+                self._draft.publish(entries)
+        except BaseException:
+            self._close("failed")
+            raise
+        self._close("finished")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.finish()
+        elif self._state == "open":
+            self._close("failed")
+
+    def _close(self, state: str) -> None:
+        self._state = state
+        self._threads.shutdown(cancel_futures=True)
+        self._draft.abandon()
+
+    def _new_shard(self) -> _native.ShardBuilder:
+        config = self._config
+        return _native.ShardBuilder(
+            self._columns,
+            json.dumps(config, sort_keys=True).encode(),
+            config["size_limit"],
+            config["compression"],
+            config["hashes"],
+        )
+
+    def _store_shard(self) -> None:
+        try:
+            # Bounds the memory, and brings a failure to light early.
+            if len(self._entries) >= self._max_workers:
+                self._entries[-self._max_workers].result()
+            self._entries.append(self._threads.submit(self._store, self._shard, len(self._entries)))
+            self._shard = self._new_shard()
+        except BaseException:
+            self._close("failed")
+            raise
+
+    def _store(self, shard: _native.ShardBuilder, number: int) -> dict[str, Any]:
+        samples, compression = shard.samples, self._config["compression"]
+        raw_name = f"shard.{number:05}.mds"
+        name = f"{raw_name}.{compression.partition(':')[0]}" if compression else raw_name
+        raw, compressed = shard.store(self._directory / name)
+        return self._config | {
+            "samples": samples,
+            "raw_data": {"basename": raw_name, **raw},
+            "zip_data": None if compressed is None else {"basename": name, **compressed},
+        }
+
+
+def _take_directory(directory: Path, exist_ok: bool) -> _index_file.IndexDraft:
+    directory.mkdir(parents=True, exist_ok=True)
+    if not exist_ok and any(directory.iterdir()):
+        raise OutputExistsError(
+            f"{directory} is not empty: choose another directory, or pass exist_ok=True to "
+            "replace the dataset in it"
+        )
+    draft = _index_file.IndexDraft(directory)
+    if exist_ok:
+        # The index goes first, so that what is left never looks complete.
+        (directory / _index_file.NAME).unlink(missing_ok=True)
+        for path in directory.iterdir():
+            if _index_file.SHARD_NAME.fullmatch(path.name):
+                path.unlink()
+    return draft

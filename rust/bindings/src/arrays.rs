@@ -1,0 +1,116 @@
+//! NumPy arrays and scalars over gathered bytes.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
+use numpy::{PyArrayDescr, PyArrayDescrMethods};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use shmstream_core::buffer::Lease;
+use shmstream_core::schema::{ArrayType, Dtype};
+
+/// The `base` of an array, which returns the buffer to the ring when the last view of it is gone.
+#[pyclass(frozen, module = "shmstream._native")]
+struct BufferLease {
+    _lease: Lease,
+}
+
+pub struct Arrays {
+    descriptors: Vec<Py<PyArrayDescr>>,
+}
+
+impl Arrays {
+    pub fn new(py: Python) -> PyResult<Self> {
+        let describe = |dtype: Dtype| Ok(PyArrayDescr::new(py, dtype.name())?.unbind());
+        Ok(Self { descriptors: Dtype::ALL.into_iter().map(describe).collect::<PyResult<_>>()? })
+    }
+
+    pub fn scalar<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Dtype,
+        bytes: &[u8],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let mut word = [0; 8];
+        word[..dtype.bytes()].copy_from_slice(bytes);
+        let mut aligned = u64::from_ne_bytes(word);
+        let descriptor = self.descriptors[dtype as usize].bind(py).as_dtype_ptr();
+        // SAFETY: `aligned` holds one element, which NumPy copies. The descriptor is only borrowed.
+        unsafe {
+            let data = (&raw mut aligned).cast();
+            let scalar = PY_ARRAY_API.PyArray_Scalar(py, data, descriptor, ptr::null_mut());
+            Bound::from_owned_ptr_or_err(py, scalar)
+        }
+    }
+
+    /// An array that owns a copy of `bytes`.
+    pub fn copy<'py>(
+        &self,
+        py: Python<'py>,
+        array: &ArrayType,
+        bytes: &[u8],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        assert_eq!(array.bytes(), Some(bytes.len()));
+        // SAFETY: with no data NumPy allocates the array's size, which is that of `bytes`.
+        unsafe {
+            let object = self.create(py, array, ptr::null_mut())?;
+            let data = (*npyffi::_PyArray_GET_ITEM_DATA(object.as_ptr().cast())).data;
+            data.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            Ok(object)
+        }
+    }
+
+    /// A writable array that is the lease's memory.
+    pub fn view<'py>(
+        &self,
+        py: Python<'py>,
+        array: &ArrayType,
+        mut lease: Lease,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        assert_eq!(array.bytes(), Some(lease.len()));
+        let data = lease.as_mut_ptr();
+        let base = Bound::new(py, BufferLease { _lease: lease })?;
+        // SAFETY: the memory has the array's size and does not move with its lease. The lease
+        // becomes the array's base, which takes our reference, and no Rust code reads it again.
+        unsafe {
+            let object = self.create(py, array, data)?;
+            match PY_ARRAY_API.PyArray_SetBaseObject(py, object.as_ptr().cast(), base.into_ptr()) {
+                0 => Ok(object),
+                _ => Err(PyErr::fetch(py)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// `data` must be null, or aligned memory of the array's size that outlives the array.
+    unsafe fn create<'py>(
+        &self,
+        py: Python<'py>,
+        array: &ArrayType,
+        data: *mut u8,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if array.shape.iter().any(|&len| npy_intp::try_from(len).is_err()) {
+            return Err(PyValueError::new_err("an array is too long"));
+        }
+        let descriptor = self.descriptors[array.dtype as usize].bind(py).clone();
+        // Without data, any flag would ask for Fortran order.
+        let flags = if data.is_null() { 0 } else { NPY_ARRAY_WRITEABLE };
+        // SAFETY: the shape is only read, and its lengths are valid as `npy_intp`. NumPy takes the
+        // descriptor's reference.
+        unsafe {
+            let object = PY_ARRAY_API.PyArray_NewFromDescr(
+                py,
+                npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+                descriptor.into_dtype_ptr(),
+                array.shape.len() as c_int,
+                array.shape.as_ptr().cast::<npy_intp>().cast_mut(),
+                ptr::null_mut(),
+                data.cast(),
+                flags,
+                ptr::null_mut(),
+            );
+            Bound::from_owned_ptr_or_err(py, object)
+        }
+    }
+}

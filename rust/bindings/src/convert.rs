@@ -1,0 +1,184 @@
+//! Turns gathered columns into samples, or into what `default_collate` would make of those samples.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::{PyException, PyMemoryError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
+use shmstream_core::batch::{self, Data};
+use shmstream_core::catalog::Catalog;
+use shmstream_core::dataset::Dataset;
+use shmstream_core::projection::{Projection, Selected};
+use shmstream_core::schema::{ArrayType, Dtype, Kind};
+
+use crate::arrays::Arrays;
+use crate::byte_strings::PendingBytes;
+use crate::errors::to_python;
+
+pub type Batch = batch::Batch<PendingBytes>;
+
+pub struct Converter {
+    pub catalog: Arc<Catalog>,
+    projection: Arc<Projection>,
+    /// For each field, its name and, if the core does not know its encoding, its decoder.
+    fields: Vec<(Py<PyString>, Option<Py<PyAny>>)>,
+    arrays: Arrays,
+    to_tensor: Py<PyAny>,
+    collate: Py<PyAny>,
+}
+
+impl Converter {
+    pub fn new(
+        dataset: &Dataset,
+        decoder_for: &Bound<PyAny>,
+        to_tensor: Py<PyAny>,
+        collate: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let py = decoder_for.py();
+        let fields = dataset.projection.fields.iter().map(|field| {
+            let column = &field.column;
+            let decoder = (column.kind == Kind::Encoded)
+                .then(|| decoder_for.call1((&column.name, &column.encoding)).map(Bound::unbind));
+            Ok((PyString::intern(py, &column.name).unbind(), decoder.transpose()?))
+        });
+        Ok(Self {
+            fields: fields.collect::<PyResult<_>>()?,
+            catalog: dataset.catalog.clone(),
+            projection: dataset.projection.clone(),
+            arrays: Arrays::new(py)?,
+            to_tensor,
+            collate,
+        })
+    }
+
+    /// One row as a dict of values that share no memory with the batch's other rows.
+    pub fn sample<'py>(
+        &self,
+        py: Python<'py>,
+        batch: &Batch,
+        row: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let sample = PyDict::new(py);
+        for &Selected { field, .. } in self.layout(batch, row) {
+            sample.set_item(&self.fields[field].0, self.value(py, batch, field, row)?)?;
+        }
+        Ok(sample.into_any())
+    }
+
+    pub fn collated<'py>(&self, py: Python<'py>, mut batch: Batch) -> PyResult<Bound<'py, PyAny>> {
+        if !batch.rows.is_uniform(&self.projection) {
+            let samples = list(py, &batch, |row| self.sample(py, &batch, row))?;
+            return self.collate.bind(py).call1((py.None(), samples));
+        }
+        let collated = PyDict::new(py);
+        for &Selected { field, .. } in self.layout(&batch, 0) {
+            collated.set_item(&self.fields[field].0, self.column(py, &mut batch, field)?)?;
+        }
+        Ok(collated.into_any())
+    }
+
+    fn layout(&self, batch: &Batch, row: usize) -> &[Selected] {
+        &self.projection.layouts[batch.rows.schema(row) as usize]
+    }
+
+    fn column<'py>(
+        &self,
+        py: Python<'py>,
+        batch: &mut Batch,
+        field: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (rows, values) = (batch.rows.picks.len(), &mut batch.columns[field]);
+        let kind = &self.projection.fields[field].column.kind;
+        let scalar = |dtype| Some(ArrayType { dtype, shape: Default::default() });
+        let element = match kind {
+            Kind::Int => scalar(Dtype::I64),
+            Kind::Scalar(dtype) => scalar(*dtype),
+            Kind::FixedArray(array) => Some(array.clone()),
+            Kind::Array(_) => {
+                let first = values.array_type(0);
+                first.filter(|_| (1..rows).all(|row| values.array_type(row) == first)).cloned()
+            }
+            Kind::Text | Kind::Bytes | Kind::Encoded => None,
+        };
+        if let Some(mut stacked) = element
+            && let Data::Packed(lease) = std::mem::replace(&mut values.data, Data::Absent)
+        {
+            stacked.shape.insert(0, rows);
+            let array = self.arrays.view(py, &stacked, lease);
+            let array = array.map_err(|cause| self.undecodable(py, batch, field, 0, cause))?;
+            return self.to_tensor.bind(py).call1((array,));
+        }
+        let values = list(py, batch, |row| self.value(py, batch, field, row))?;
+        match kind {
+            Kind::Text | Kind::Bytes => Ok(values.into_any()),
+            _ => self.collate.bind(py).call1((&self.fields[field].0, values)),
+        }
+    }
+
+    fn value<'py>(
+        &self,
+        py: Python<'py>,
+        batch: &Batch,
+        field: usize,
+        row: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let values = &batch.columns[field];
+        let stored = match &values.data {
+            Data::Separate(objects) => Ok(objects[row].object(py)),
+            Data::Packed(lease) => {
+                let bytes = &lease[values.span(row)];
+                match (&self.projection.fields[field].column.kind, values.array_type(row)) {
+                    (Kind::Int, _) => {
+                        Ok(i64::from_le_bytes(bytes.try_into()?).into_pyobject(py)?.into_any())
+                    }
+                    (Kind::Scalar(dtype), _) => self.arrays.scalar(py, *dtype, bytes),
+                    (Kind::FixedArray(array), _) | (_, Some(array)) => {
+                        self.arrays.copy(py, array, bytes)
+                    }
+                    (Kind::Text, _) => PyString::from_bytes(py, bytes).map(Bound::into_any),
+                    _ => Ok(PyBytes::new(py, bytes).into_any()),
+                }
+            }
+            Data::Absent | Data::Wanted => {
+                unreachable!("a batch is complete before it is converted")
+            }
+        };
+        let decoded = match &self.fields[field].1 {
+            Some(decoder) => stored.and_then(|bytes| decoder.bind(py).call1((bytes,))),
+            None => stored,
+        };
+        decoded.map_err(|cause| self.undecodable(py, batch, field, row, cause))
+    }
+
+    #[cold]
+    fn undecodable(
+        &self,
+        py: Python,
+        batch: &Batch,
+        field: usize,
+        row: usize,
+        cause: PyErr,
+    ) -> PyErr {
+        if !cause.is_instance_of::<PyException>(py) || cause.is_instance_of::<PyMemoryError>(py) {
+            return cause;
+        }
+        let column = &self.projection.fields[field].column;
+        let flaw =
+            format!("column {:?} does not decode as {} ({cause})", column.name, column.encoding);
+        let error = to_python(batch.rows.flawed(&self.catalog, row, flaw));
+        error.set_cause(py, Some(cause));
+        error
+    }
+}
+
+fn list<'py>(
+    py: Python<'py>,
+    batch: &Batch,
+    item: impl Fn(usize) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyList>> {
+    let mut items = Vec::with_capacity(batch.rows.picks.len());
+    for row in 0..batch.rows.picks.len() {
+        items.push(item(row)?);
+    }
+    PyList::new(py, items)
+}

@@ -1,0 +1,27 @@
+//! `shmstream._native`. Importing it loads neither NumPy nor PyTorch.
+
+#[allow(unsafe_code)]
+mod arrays;
+#[allow(unsafe_code)]
+mod byte_strings;
+mod convert;
+mod errors;
+mod passes;
+mod reader;
+mod regions;
+mod writer;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::passes::Pass;
+    #[pymodule_export]
+    use crate::reader::Reader;
+    #[pymodule_export]
+    use crate::regions::{leave_jobs, survey};
+    #[pymodule_export]
+    use crate::writer::{ShardBuilder, array_header, describe_column};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

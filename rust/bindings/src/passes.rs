@@ -1,0 +1,100 @@
+//! The iterator over one pass.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use shmstream_core::dataset::Output;
+use shmstream_core::ring::{Poll, Ring};
+use shmstream_core::sys::fork::Owned;
+
+use crate::byte_strings::PendingBytes;
+use crate::convert::{Batch, Converter};
+use crate::errors::{UsageError, to_python};
+
+#[pyclass(frozen, weakref, module = "shmstream._native")]
+pub struct Pass {
+    converter: Arc<Converter>,
+    output: Output,
+    progress: Owned<Mutex<Progress>>,
+    refusal: OnceLock<String>,
+}
+
+struct Progress {
+    /// Dropped with its last chunk: a loop that counts its steps never asks for the end.
+    ring: Option<Ring<PendingBytes>>,
+    /// The chunk that is being handed over row by row, and its next row.
+    current: Option<(Batch, usize)>,
+}
+
+impl Pass {
+    pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<PendingBytes>) -> Self {
+        let ring = Some(ring).filter(|ring| !ring.is_finished());
+        let progress = Owned::new(Mutex::new(Progress { ring, current: None }));
+        Self { converter, output, progress, refusal: OnceLock::new() }
+    }
+}
+
+#[pymethods]
+impl Pass {
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let mut progress = self.progress.get().and_then(|progress| progress.try_lock().ok());
+        let Some(progress) = progress.as_deref_mut() else {
+            return Err(UsageError::new_err(
+                "an iterator serves one thread at a time, in the process that created it: \
+                 call iter() again here",
+            ));
+        };
+        progress.current.take_if(|(batch, row)| *row == batch.rows.picks.len());
+        if let Some(reason) = self.refusal.get()
+            && (progress.current.is_some() || progress.ring.is_some())
+        {
+            return Err(UsageError::new_err(reason.clone()));
+        }
+        let (batch, next_row) = match &mut progress.current {
+            Some(current) => current,
+            None => {
+                let Some(batch) = next_chunk(py, &mut progress.ring)? else { return Ok(None) };
+                if matches!(self.output, Output::Batches { .. }) {
+                    return self.converter.collated(py, batch).map(Some);
+                }
+                progress.current.insert((batch, 0))
+            }
+        };
+        let row = std::mem::replace(next_row, *next_row + 1);
+        let item = match self.output {
+            Output::Ids => {
+                self.converter.catalog.id_of(batch.rows.picks[row]).into_bound_py_any(py)
+            }
+            _ => self.converter.sample(py, batch, row),
+        };
+        item.map(Some)
+    }
+
+    /// Makes the rest of the pass raise `UsageError` with this reason.
+    fn refuse(&self, reason: String) {
+        let _ = self.refusal.set(reason);
+    }
+}
+
+fn next_chunk(py: Python, slot: &mut Option<Ring<PendingBytes>>) -> PyResult<Option<Batch>> {
+    let Some(ring) = slot else { return Ok(None) };
+    loop {
+        match ring.poll(&mut |len| PendingBytes::new(py, len))? {
+            Poll::Ready(batch) => {
+                slot.take_if(|ring| ring.is_finished());
+                return Ok(Some(batch));
+            }
+            Poll::Failed(error) => return Err(to_python(error)),
+            Poll::Finished => return Ok(None),
+            Poll::Pending => {
+                py.detach(|| ring.wait());
+                py.check_signals()?;
+            }
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! A dataset's native half.
+
+use std::cell::Cell;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use shmstream_core::dataset::{Dataset, Output};
+use shmstream_core::order::{Settings, Share, Shuffle, Tail};
+use shmstream_core::pool::JobSettings;
+use shmstream_core::ring::Ring;
+use shmstream_core::{Interrupt, Result};
+
+use crate::byte_strings::PendingBytes;
+use crate::convert::{Batch, Converter};
+use crate::errors::{ConfigError, OrRaise};
+use crate::passes::Pass;
+
+const MAX_THREADS: usize = 16;
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+#[pyclass(frozen, module = "shmstream._native")]
+pub struct Reader {
+    dataset: Dataset,
+    converter: Arc<Converter>,
+}
+
+/// `shmstream._plan.Plan`, which has checked its ranges.
+#[derive(FromPyObject)]
+struct Plan {
+    shuffle: String,
+    block_size: Option<u64>,
+    seed: u64,
+    epoch: u64,
+    lanes: u64,
+    tail: String,
+    rank: u64,
+    world_size: u64,
+    local_ranks: u64,
+    batch_size: u64,
+    worker: u64,
+    workers: u64,
+    turn_len: u64,
+}
+
+#[pymethods]
+impl Reader {
+    #[new]
+    fn new(
+        directories: Vec<PathBuf>,
+        columns: Option<Vec<String>>,
+        validate_hash: Option<&str>,
+        decoder_for: &Bound<PyAny>,
+        to_tensor: Py<PyAny>,
+        collate: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let hash = validate_hash.map(str::parse).transpose().or_raise()?;
+        let open = || Dataset::open(&directories, columns.as_deref(), hash);
+        let dataset = decoder_for.py().detach(open).or_raise()?;
+        let converter = Arc::new(Converter::new(&dataset, decoder_for, to_tensor, collate)?);
+        Ok(Self { dataset, converter })
+    }
+
+    #[getter]
+    fn samples(&self) -> u64 {
+        self.dataset.catalog.samples()
+    }
+
+    #[getter]
+    fn index_hashes(&self) -> Vec<u64> {
+        self.dataset.catalog.index_hashes()
+    }
+
+    #[getter]
+    fn has_joined(&self) -> bool {
+        self.dataset.has_joined()
+    }
+
+    fn check_unchanged(&self, py: Python, index_hashes: Vec<u64>) -> PyResult<()> {
+        py.detach(|| self.dataset.catalog.check_unchanged(&index_hashes)).or_raise()
+    }
+
+    fn join(
+        &self,
+        py: Python,
+        label: OsString,
+        token: OsString,
+        shm_limit_bytes: Option<u64>,
+        disk_limit_bytes: Option<u64>,
+    ) {
+        let (label, token) = (label.to_string_lossy().into(), token.into_vec());
+        py.detach(|| {
+            self.dataset.join(JobSettings { label, token, shm_limit_bytes, disk_limit_bytes })
+        });
+    }
+
+    fn rank_len(&self, tail: &str, rank: u64, world_size: u64, batch_size: u64) -> PyResult<u64> {
+        Ok(parse_tail(tail)?.rank_len(self.samples(), rank, world_size, batch_size))
+    }
+
+    fn get<'py>(&self, py: Python<'py>, id: i128) -> PyResult<Bound<'py, PyAny>> {
+        let pick = self.dataset.catalog.pick(id).or_raise()?;
+        let rows = match self.dataset.peek(pick).or_raise()? {
+            Some(rows) => rows,
+            None => interruptibly(py, |interrupt| self.dataset.load(pick, interrupt))?,
+        };
+        let mut batch: Batch = self.dataset.gather(rows).or_raise()?;
+        if batch.wants_targets() {
+            batch.supply(&mut |len| PendingBytes::new(py, len))?;
+            batch.fill(&self.dataset.catalog).or_raise()?;
+        }
+        self.converter.sample(py, &batch, 0)
+    }
+
+    fn read_batches(
+        &self,
+        py: Python,
+        plan: Plan,
+        drop_last: bool,
+        depth: Option<u64>,
+    ) -> PyResult<Pass> {
+        self.start(py, plan, Output::Batches { drop_last }, depth)
+    }
+
+    fn read_samples(&self, py: Python, plan: Plan) -> PyResult<Pass> {
+        self.start(py, plan, Output::Samples, None)
+    }
+
+    fn read_ids(&self, py: Python, plan: Plan) -> PyResult<Pass> {
+        self.start(py, plan, Output::Ids, None)
+    }
+}
+
+impl Reader {
+    fn start(&self, py: Python, plan: Plan, output: Output, depth: Option<u64>) -> PyResult<Pass> {
+        let Plan {
+            seed,
+            epoch,
+            lanes,
+            rank,
+            world_size,
+            batch_size,
+            worker,
+            workers,
+            turn_len,
+            ..
+        } = plan;
+        let shuffle = match &*plan.shuffle {
+            "off" => Shuffle::Off,
+            "global" => Shuffle::Global,
+            _ => Shuffle::Windows { block_len: plan.block_size },
+        };
+        let tail = parse_tail(&plan.tail)?;
+        let settings = Settings { shuffle, seed, epoch, lanes };
+        let share = Share { rank, world_size, batch_size, tail, worker, workers, turn_len };
+        let readers = plan.local_ranks * workers;
+        let ring = py.detach(|| {
+            let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+            let cpus = (cpus / readers as usize).clamp(1, MAX_THREADS);
+            Ring::start(self.dataset.feed(settings, share, output, readers)?, cpus, depth)
+        });
+        Ok(Pass::new(self.converter.clone(), output, ring.or_raise()?))
+    }
+}
+
+fn parse_tail(name: &str) -> PyResult<Tail> {
+    match name {
+        "pad" => Ok(Tail::Pad),
+        "drop" => Ok(Tail::Drop),
+        "exact" => Ok(Tail::Exact),
+        _ => Err(ConfigError::new_err(format!("tail is 'pad', 'drop' or 'exact', not {name:?}"))),
+    }
+}
+
+/// Works without the GIL, and stops for an exception from a signal handler.
+fn interruptibly<T: Send>(
+    py: Python,
+    work: impl FnOnce(Interrupt) -> Result<T> + Send,
+) -> PyResult<T> {
+    py.detach(|| {
+        let (checked, raised) = (Cell::new(Instant::now()), Cell::new(None));
+        let result = work(&|| {
+            checked.get().elapsed() > SIGNAL_CHECK_INTERVAL && {
+                checked.set(Instant::now());
+                Python::attach(|py| py.check_signals()).map_err(|e| raised.set(Some(e))).is_err()
+            }
+        });
+        raised.take().map_or_else(|| result.or_raise(), Err)
+    })
+}

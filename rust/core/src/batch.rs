@@ -1,0 +1,219 @@
+//! Gathers samples into one buffer per column.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use crate::buffer::Lease;
+use crate::catalog::Catalog;
+use crate::error::{Error, Result};
+use crate::format::Flaw;
+use crate::order::Pick;
+use crate::projection::Projection;
+use crate::schema::{ArrayType, Kind};
+use crate::shard::Shard;
+
+/// Byte strings of this average size go straight into the caller's objects, to be copied once.
+const SEPARATE_FROM_BYTES: usize = 4096;
+
+/// Memory that the caller supplies for one value.
+pub trait Target: Send + 'static {
+    fn memory(&mut self) -> &mut [MaybeUninit<u8>];
+}
+
+/// Makes a target of the given length.
+pub type Allocate<'a, T, E> = &'a mut dyn FnMut(usize) -> std::result::Result<T, E>;
+
+/// Samples to read, and the shards that hold them.
+#[derive(Default)]
+pub struct Rows {
+    pub picks: Vec<Pick>,
+    /// For each pick, its place in `shards`.
+    pub(crate) places: Vec<u32>,
+    pub(crate) shards: Vec<Arc<Shard>>,
+}
+
+pub struct Batch<T> {
+    pub rows: Rows,
+    /// One for each field of the projection.
+    pub columns: Vec<Values<T>>,
+}
+
+pub struct Values<T> {
+    /// One per row, or none if no row has this field.
+    cells: Vec<Cell>,
+    /// Per row, for arrays that state their own type.
+    arrays: Vec<Option<ArrayType>>,
+    bytes: usize,
+    pub data: Data<T>,
+}
+
+pub enum Data<T> {
+    Absent,
+    /// Every row's value, back to back.
+    Packed(Lease),
+    /// Waiting for [`Batch::supply`].
+    Wanted,
+    /// One target per row, filled by [`Batch::fill`].
+    Separate(Vec<T>),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Cell {
+    in_shard: usize,
+    in_buffer: usize,
+    len: usize,
+}
+
+impl<T> Values<T> {
+    /// Where a row's value is in packed data.
+    pub fn span(&self, row: usize) -> std::ops::Range<usize> {
+        let Cell { in_buffer, len, .. } = self.cells[row];
+        in_buffer..in_buffer + len
+    }
+
+    pub fn array_type(&self, row: usize) -> Option<&ArrayType> {
+        self.arrays.get(row)?.as_ref()
+    }
+}
+
+impl Rows {
+    #[inline]
+    fn shard(&self, row: usize) -> &Shard {
+        &self.shards[self.places[row] as usize]
+    }
+
+    pub fn schema(&self, row: usize) -> u32 {
+        self.shard(row).schema
+    }
+
+    /// Whether every row has the same fields.
+    pub fn is_uniform(&self, projection: &Projection) -> bool {
+        self.shards.iter().all(|shard| projection.is_alike(shard.schema, self.schema(0)))
+    }
+
+    /// The error for something wrong with a row's stored bytes.
+    pub fn flawed(&self, catalog: &Catalog, row: usize, flaw: Flaw) -> Error {
+        let pick = self.picks[row];
+        let flaw = match self.shard(row).bytes.is_intact() {
+            true => flaw,
+            false => "it was truncated, or its disk failed, while it was being read".into(),
+        };
+        catalog.blame(pick, Error::corrupt(&catalog.stored_path(pick.shard), flaw))
+    }
+
+    fn check_intact(&self, catalog: &Catalog) -> Result<()> {
+        let damaged = self.shards.iter().position(|shard| !shard.bytes.is_intact());
+        let row = damaged.and_then(|place| self.places.iter().position(|&p| p as usize == place));
+        row.map_or(Ok(()), |row| Err(self.flawed(catalog, row, Flaw::new())))
+    }
+}
+
+impl<T: Target> Batch<T> {
+    /// Copies every column, except those that are left [`Data::Wanted`].
+    pub fn gather(rows: Rows, catalog: &Catalog, projection: &Projection) -> Result<Self> {
+        let empty =
+            || Values { cells: Vec::new(), arrays: Vec::new(), bytes: 0, data: Data::Absent };
+        let mut batch = Self { rows, columns: projection.fields.iter().map(|_| empty()).collect() };
+        if batch.columns.is_empty() {
+            return Ok(batch);
+        }
+        crate::sys::mapping::arm_guard();
+        batch
+            .locate(catalog, projection)
+            .map_err(|(row, flaw)| batch.rows.flawed(catalog, row, flaw))?;
+        let Self { rows, columns } = &mut batch;
+        for (values, field) in columns.iter_mut().zip(&projection.fields) {
+            let is_byte_string = matches!(field.column.kind, Kind::Bytes | Kind::Encoded);
+            if values.cells.is_empty() {
+                continue;
+            } else if is_byte_string && values.bytes >= SEPARATE_FROM_BYTES * values.cells.len() {
+                values.data = Data::Wanted;
+                continue;
+            }
+            let mut lease = field.buffers.get().lease(values.bytes);
+            let buffer = &mut *lease;
+            for (row, cell) in values.cells.iter().enumerate() {
+                let copied =
+                    rows.shard(row).bytes.copy(cell.in_shard, &mut buffer[values.span(row)]);
+                copied.expect("a format locates values inside the shard");
+            }
+            values.data = Data::Packed(lease);
+        }
+        rows.check_intact(catalog)?;
+        Ok(batch)
+    }
+
+    /// Each loop starts the cache misses of the next, so that they overlap.
+    fn locate(
+        &mut self,
+        catalog: &Catalog,
+        projection: &Projection,
+    ) -> std::result::Result<(), (usize, Flaw)> {
+        let Self { rows, columns } = self;
+        let count = rows.picks.len();
+        for (row, pick) in rows.picks.iter().enumerate() {
+            rows.shard(row).format.prefetch(&rows.shard(row).bytes, pick.index);
+        }
+        let mut records = Vec::with_capacity(count);
+        for (row, pick) in rows.picks.iter().enumerate() {
+            let shard = rows.shard(row);
+            let record = shard.record(pick.index).map_err(|flaw| (row, flaw))?;
+            for at in
+                [record.start, (record.start + 64).min(record.end), record.end.wrapping_sub(1)]
+            {
+                shard.bytes.prefetch(at);
+            }
+            records.push(record);
+        }
+        let mut spans = Vec::new();
+        for (row, record) in records.into_iter().enumerate() {
+            let (shard, flawed) = (rows.shard(row), |flaw| (row, flaw));
+            let schema = &catalog.schemas[shard.schema as usize];
+            spans.clear();
+            shard.format.split(&shard.bytes, record, schema, &mut spans).map_err(flawed)?;
+            for selected in &projection.layouts[shard.schema as usize] {
+                let (values, mut span) =
+                    (&mut columns[selected.field], spans[selected.column].clone());
+                if let Kind::Array(dtype) = schema[selected.column].kind {
+                    let array =
+                        shard.format.array(&shard.bytes, &mut span, dtype).map_err(flawed)?;
+                    values.arrays.resize(count, None);
+                    values.arrays[row] = Some(array);
+                }
+                if values.cells.is_empty() {
+                    values.cells.resize(count, Cell::default());
+                }
+                values.cells[row] =
+                    Cell { in_shard: span.start, in_buffer: values.bytes, len: span.len() };
+                values.bytes += span.len();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn wants_targets(&self) -> bool {
+        self.columns.iter().any(|values| matches!(values.data, Data::Wanted))
+    }
+
+    /// Gives each wanted value a target. Nothing may read one before [`Batch::fill`] succeeds.
+    pub fn supply<E>(&mut self, allocate: Allocate<T, E>) -> std::result::Result<(), E> {
+        for values in self.columns.iter_mut().filter(|values| matches!(values.data, Data::Wanted)) {
+            let targets = values.cells.iter().map(|cell| allocate(cell.len));
+            values.data = Data::Separate(targets.collect::<std::result::Result<_, _>>()?);
+        }
+        Ok(())
+    }
+
+    pub fn fill(&mut self, catalog: &Catalog) -> Result<()> {
+        crate::sys::mapping::arm_guard();
+        for values in &mut self.columns {
+            let Data::Separate(targets) = &mut values.data else { continue };
+            for (row, (cell, target)) in values.cells.iter().zip(targets).enumerate() {
+                assert_eq!(target.memory().len(), cell.len);
+                let copied = self.rows.shard(row).bytes.copy_uninit(cell.in_shard, target.memory());
+                copied.expect("a format locates values inside the shard");
+            }
+        }
+        self.rows.check_intact(catalog)
+    }
+}

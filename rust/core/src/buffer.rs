@@ -1,0 +1,71 @@
+//! The ring's memory. A buffer is reused only after its lease, and so every view of it, is gone.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::sys::fork::Owned;
+use crate::sys::locked;
+
+/// What PyTorch's own allocator gives.
+const ALIGNMENT: usize = 64;
+/// Below this, the allocator reuses memory as well as a pool would.
+const MIN_POOLED_BYTES: usize = 1 << 14;
+/// Idle buffers are kept up to this many bytes, or this many buffers if they are large.
+const IDLE_BYTES: usize = 32 << 20;
+const IDLE_BUFFERS: usize = 4;
+
+/// Reuse matters because fresh pages cost several times more than the copy into them.
+#[derive(Default)]
+pub struct BufferPool {
+    idle: Mutex<Vec<Vec<u8>>>,
+}
+
+/// Private memory with stale content, held until dropped.
+pub struct Lease {
+    memory: Vec<u8>,
+    start: usize,
+    len: usize,
+    pool: Option<Owned<Weak<BufferPool>>>,
+}
+
+impl BufferPool {
+    pub fn lease(self: &Arc<Self>, len: usize) -> Lease {
+        let needed = len + ALIGNMENT;
+        let is_pooled = len >= MIN_POOLED_BYTES;
+        let memory = if is_pooled {
+            let idle = locked(&self.idle).pop();
+            let fitting = idle.filter(|memory| (needed..4 * needed).contains(&memory.len()));
+            // The spare pages are free until touched, and let batches of varying size share buffers.
+            fitting.unwrap_or_else(|| vec![0; needed + needed / 4])
+        } else {
+            vec![0; needed]
+        };
+        let start = memory.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        Lease { memory, start, len, pool: is_pooled.then(|| Owned::new(Arc::downgrade(self))) }
+    }
+}
+
+impl Deref for Lease {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.start..][..self.len]
+    }
+}
+
+impl DerefMut for Lease {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.memory[self.start..][..self.len]
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(pool) = self.pool.as_ref().and_then(Owned::get).and_then(Weak::upgrade) {
+            let mut idle = locked(&pool.idle);
+            if idle.len() < IDLE_BUFFERS.max(IDLE_BYTES / self.memory.len()) {
+                idle.push(std::mem::take(&mut self.memory));
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Whole-file compression, named `family` or `family:level`.
+
+use std::io::{self, BufRead, Read, Write};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
+
+const BROTLI_BUFFER_BYTES: usize = 1 << 16;
+const BROTLI_WINDOW_BITS: u32 = 22;
+/// Snappy's best case is a 3-byte instruction that gives 64 bytes.
+const SNAPPY_MAX_RATIO: usize = 22;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Family {
+    Brotli,
+    Bzip2,
+    Gzip,
+    Snappy,
+    Zstd,
+}
+
+/// Each family's name, levels and default level.
+const FAMILIES: [(&str, Family, RangeInclusive<u32>, u32); 5] = [
+    ("br", Family::Brotli, 0..=11, 11),
+    ("bz2", Family::Bzip2, 1..=9, 9),
+    ("gz", Family::Gzip, 0..=9, 9),
+    ("snappy", Family::Snappy, 0..=0, 0),
+    ("zstd", Family::Zstd, 1..=22, 3),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Compression {
+    family: Family,
+    level: u32,
+}
+
+impl FromStr for Compression {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (name, level) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
+        let known = FAMILIES.into_iter().find(|entry| entry.0 == name);
+        let parsed = known.and_then(|(_, family, levels, default)| {
+            let chosen = |level: &str| {
+                level.parse().ok().filter(|n| family != Family::Snappy && levels.contains(n))
+            };
+            Some(Self { family, level: level.map_or(Some(default), chosen)? })
+        });
+        parsed.ok_or_else(|| {
+            Error::config(format_args!(
+                "unknown compression {text:?}: use br[:0-11], bz2[:1-9], gz[:0-9], snappy or \
+                 zstd[:1-22]"
+            ))
+        })
+    }
+}
+
+impl Compression {
+    pub fn decoder<'a>(self, mut input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+        Ok(match self.family {
+            Family::Brotli => Box::new(brotli::Decompressor::new(input, BROTLI_BUFFER_BYTES)),
+            Family::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
+            Family::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+            Family::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+            // One raw block, which cannot be decoded in pieces.
+            Family::Snappy => {
+                let mut block = Vec::new();
+                input.read_to_end(&mut block)?;
+                if snap::raw::decompress_len(&block)? > block.len() * SNAPPY_MAX_RATIO {
+                    return Err(io::Error::other("the block declares an impossible size"));
+                }
+                Box::new(io::Cursor::new(snap::raw::Decoder::new().decompress_vec(&block)?))
+            }
+        })
+    }
+
+    pub fn compress(self, raw: &[u8]) -> io::Result<Vec<u8>> {
+        let Self { family, level } = self;
+        match family {
+            Family::Brotli => {
+                let (buffer, window) = (BROTLI_BUFFER_BYTES, BROTLI_WINDOW_BITS);
+                let mut encoder = brotli::CompressorWriter::new(Vec::new(), buffer, level, window);
+                encoder.write_all(raw).map(|()| encoder.into_inner())
+            }
+            Family::Bzip2 => {
+                let level = bzip2::Compression::new(level);
+                let mut encoder = bzip2::write::BzEncoder::new(Vec::new(), level);
+                encoder.write_all(raw).and_then(|()| encoder.finish())
+            }
+            Family::Gzip => {
+                let level = flate2::Compression::new(level);
+                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), level);
+                encoder.write_all(raw).and_then(|()| encoder.finish())
+            }
+            Family::Snappy => Ok(snap::raw::Encoder::new().compress_vec(raw)?),
+            Family::Zstd => zstd::bulk::compress(raw, level as i32),
+        }
+    }
+}

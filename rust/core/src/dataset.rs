@@ -1,0 +1,110 @@
+//! The entry point: a catalog, a choice of columns, and each process's store for them.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use crate::batch::{Batch, Rows, Target};
+use crate::catalog::Catalog;
+use crate::error::{Error, Interrupt, Kind, Result};
+use crate::feed::Feed;
+use crate::hash::Algorithm;
+use crate::order::{Order, Pick, Plan, Settings, Share};
+use crate::pool::JobSettings;
+use crate::projection::Projection;
+use crate::shard::Shard;
+use crate::store::Store;
+use crate::sys::fork::PerProcess;
+use crate::sys::locked;
+
+/// Samples that are handed over one at a time are gathered in chunks of up to this size.
+const CHUNK_BYTES: u64 = 256 << 10;
+const MAX_CHUNK_LEN: u64 = 256;
+
+/// What a pass hands over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Output {
+    Batches {
+        drop_last: bool,
+    },
+    Samples,
+    /// Only which samples come; their shards are made ready for [`Dataset::peek`].
+    Ids,
+}
+
+pub struct Dataset {
+    pub catalog: Arc<Catalog>,
+    pub projection: Arc<Projection>,
+    store: PerProcess<Mutex<Option<Arc<Store>>>>,
+}
+
+impl Dataset {
+    pub fn open(
+        directories: &[PathBuf],
+        columns: Option<&[String]>,
+        validate_hash: Option<Algorithm>,
+    ) -> Result<Self> {
+        let catalog = Arc::new(Catalog::open(directories, validate_hash)?);
+        let projection = Arc::new(Projection::new(&catalog.schemas, columns)?);
+        Ok(Self { catalog, projection, store: PerProcess::new() })
+    }
+
+    /// Makes this process a member of the job, until the dataset and its passes are dropped.
+    pub fn join(&self, job: JobSettings) {
+        if self.store().is_ok_and(|store| store.job == job) {
+            return;
+        }
+        let store = Arc::new(Store::new(self.catalog.clone(), job));
+        let _previous = locked(self.store.get()).replace(store);
+    }
+
+    fn store(&self) -> Result<Arc<Store>> {
+        let store = locked(self.store.get()).clone();
+        store.ok_or_else(|| Error::new(Kind::Usage, "this process has not joined a job"))
+    }
+
+    pub fn has_joined(&self) -> bool {
+        locked(self.store.get()).is_some()
+    }
+
+    pub fn feed(
+        &self,
+        settings: Settings,
+        share: Share,
+        output: Output,
+        readers_on_node: u64,
+    ) -> Result<Feed> {
+        let plan = Plan::new(Order::new(&self.catalog.sizes(), settings), share);
+        let chunk_len = match output {
+            Output::Batches { .. } => share.batch_size,
+            _ => (CHUNK_BYTES / self.catalog.mean_sample_bytes()).clamp(1, MAX_CHUNK_LEN),
+        };
+        let samples = match output {
+            Output::Batches { drop_last: true } => plan.samples() / chunk_len * chunk_len,
+            _ => plan.samples(),
+        };
+        let projection = match output {
+            Output::Ids => Arc::default(),
+            _ => self.projection.clone(),
+        };
+        Ok(Feed::new(self.store()?, projection, plan, chunk_len, samples, readers_on_node))
+    }
+
+    /// Locates one sample if its shard is open, which never blocks.
+    pub fn peek(&self, pick: Pick) -> Result<Option<Rows>> {
+        Ok(self.store()?.peek(pick).map(|shard| one_row(pick, shard)))
+    }
+
+    /// Locates one sample, and loads its shard if need be.
+    pub fn load(&self, pick: Pick, interrupt: Interrupt) -> Result<Rows> {
+        let shard = self.store()?.shard_of(pick, interrupt);
+        shard.map(|shard| one_row(pick, shard)).map_err(|error| self.catalog.blame(pick, error))
+    }
+
+    pub fn gather<T: Target>(&self, rows: Rows) -> Result<Batch<T>> {
+        Batch::gather(rows, &self.catalog, &self.projection)
+    }
+}
+
+fn one_row(pick: Pick, shard: Arc<Shard>) -> Rows {
+    Rows { picks: vec![pick], places: vec![0], shards: vec![shard] }
+}

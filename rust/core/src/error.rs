@@ -1,0 +1,74 @@
+//! The one error type of the core.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::path::Path;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Polled during long work. Returning `true` abandons that work with [`Kind::Interrupted`].
+pub type Interrupt<'a> = &'a dyn Fn() -> bool;
+
+/// What went wrong, as far as a caller would handle it differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    NotFound,
+    Denied,
+    Io,
+    Corrupt,
+    Config,
+    OutOfRange,
+    Usage,
+    Interrupted,
+}
+
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub kind: Kind,
+    message: Box<str>,
+}
+
+impl Error {
+    #[cold]
+    pub fn new(kind: Kind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string().into() }
+    }
+
+    pub fn config(message: impl Display) -> Self {
+        Self::new(Kind::Config, message)
+    }
+
+    pub fn corrupt(path: &Path, problem: impl Display) -> Self {
+        Self::new(
+            Kind::Corrupt,
+            format_args!("{}: {problem}. Restore the file or rewrite the dataset.", path.display()),
+        )
+    }
+
+    pub fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let kind = match cause.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Kind::NotFound,
+            io::ErrorKind::PermissionDenied => Kind::Denied,
+            _ => Kind::Io,
+        };
+        Self::new(kind, format_args!("cannot {action} {}: {cause}", path.display()))
+    }
+
+    pub fn check(interrupt: Interrupt) -> Result<()> {
+        if interrupt() { Err(Self::new(Kind::Interrupted, "interrupted")) } else { Ok(()) }
+    }
+
+    /// The same error, with what was being done in front.
+    pub fn during(self, activity: impl Display) -> Self {
+        Self::new(self.kind, format_args!("{activity}: {self}"))
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,27 @@
+//! The core of shmstream. Data moves one way through it:
+//!
+//! `source` → `pool` → `store` → `feed` → `batch` → `ring`
+//!
+//! `order` says which samples a feed reads, and `format` where they are in a shard.
+
+pub mod batch;
+pub mod buffer;
+pub mod catalog;
+pub mod compression;
+pub mod dataset;
+mod error;
+pub mod feed;
+pub mod format;
+pub mod hash;
+pub mod order;
+pub mod pool;
+pub mod projection;
+pub mod region;
+pub mod ring;
+pub mod schema;
+mod shard;
+mod source;
+mod store;
+pub mod sys;
+
+pub use error::{Error, Interrupt, Kind as ErrorKind, Result};

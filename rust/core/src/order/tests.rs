@@ -1,0 +1,177 @@
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+
+const WINDOWS: Shuffle = Shuffle::Windows { block_len: None };
+
+fn settings(shuffle: Shuffle, lanes: u64) -> Settings {
+    Settings { shuffle, seed: 9176, epoch: 0, lanes }
+}
+
+fn share(rank: u64, world_size: u64, batch_size: u64, tail: Tail) -> Share {
+    Share { rank, world_size, batch_size, tail, worker: 0, workers: 1, turn_len: batch_size }
+}
+
+fn read(streams: &[Vec<u32>], settings: Settings, share: Share) -> Vec<Pick> {
+    Plan::new(Order::new(streams, settings), share).picks(0..u64::MAX)
+}
+
+fn every_pick(streams: &[Vec<u32>]) -> Vec<Pick> {
+    let shards = streams.iter().flatten().zip(0..);
+    shards.flat_map(|(&size, shard)| (0..size).map(move |index| Pick { shard, index })).collect()
+}
+
+fn sorted(mut picks: Vec<Pick>) -> Vec<Pick> {
+    picks.sort_unstable();
+    picks
+}
+
+fn any_streams() -> impl Strategy<Value = Vec<Vec<u32>>> {
+    let shard = prop_oneof![4 => 1..12u32, 1 => 1..150u32];
+    prop::collection::vec(prop::collection::vec(shard, 1..40), 1..4)
+}
+
+fn any_settings() -> impl Strategy<Value = Settings> {
+    let windows = prop::option::of(1..60u64).prop_map(|block_len| Shuffle::Windows { block_len });
+    let shuffle = prop_oneof![1 => Just(Shuffle::Off), 1 => Just(Shuffle::Global), 4 => windows];
+    (shuffle, any::<u64>(), 0..5u64, 1..20u64).prop_map(|(shuffle, seed, epoch, lanes)| Settings {
+        shuffle,
+        seed,
+        epoch,
+        lanes,
+    })
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn the_tail_rules_hold(
+        streams in any_streams(), settings in any_settings(), world in 1..40u64, batch in 1..9u64,
+    ) {
+        let all = every_pick(&streams);
+        let ranks = |tail| -> Vec<_> {
+            (0..world).map(|rank| read(&streams, settings, share(rank, world, batch, tail))).collect()
+        };
+        prop_assert_eq!(&sorted(ranks(Tail::Exact).concat()), &all);
+
+        let padded = ranks(Tail::Pad);
+        prop_assert!(padded.iter().all(|rank| rank.len() == all.len().div_ceil(world as usize)));
+        prop_assert!(padded.concat().into_iter().collect::<BTreeSet<_>>().iter().eq(&all));
+
+        let dropped = ranks(Tail::Drop);
+        let steps = all.len() / (world * batch) as usize;
+        prop_assert!(dropped.iter().all(|rank| rank.len() == steps * batch as usize));
+        let distinct = dropped.concat().into_iter().collect::<BTreeSet<_>>().len();
+        prop_assert_eq!(distinct, steps * (world * batch) as usize);
+    }
+
+    #[test]
+    fn global_batches_do_not_depend_on_the_ranks(
+        streams in any_streams(), settings in any_settings(), world in 2..9u64, batch in 1..9u64,
+    ) {
+        let alone = read(&streams, settings, share(0, 1, 1, Tail::Exact));
+        let ranks: Vec<_> = (0..world)
+            .map(|rank| read(&streams, settings, share(rank, world, batch, Tail::Exact)))
+            .collect();
+        for (step, expected) in alone.chunks((world * batch) as usize).enumerate() {
+            let pieces = ranks.iter().filter_map(|rank| rank.chunks(batch as usize).nth(step));
+            prop_assert_eq!(sorted(pieces.flatten().copied().collect()), sorted(expected.to_vec()));
+        }
+    }
+
+    #[test]
+    fn workers_take_turns_at_the_same_sequence(
+        streams in any_streams(), settings in any_settings(), world in 1..5u64, batch in 1..9u64,
+        workers in 1..6u64, by_sample: bool, cut in 0..50u64,
+    ) {
+        let turn_len = if by_sample { 1 } else { batch };
+        let whole = share(world - 1, world, batch, Tail::Pad);
+        let expected = read(&streams, settings, whole);
+        for worker in 0..workers {
+            let share = Share { worker, workers, turn_len, ..whole };
+            let plan = Plan::new(Order::new(&streams, settings), share);
+            let turns = expected.chunks(turn_len as usize).skip(worker as usize);
+            let turns: Vec<_> = turns.step_by(workers as usize).flatten().copied().collect();
+            prop_assert_eq!([plan.picks(0..cut), plan.picks(cut..u64::MAX)].concat(), turns);
+        }
+    }
+
+    #[test]
+    fn a_spent_shard_is_never_read_again(
+        streams in any_streams(), settings in any_settings(), fraction in 0.0..=1.0f64,
+    ) {
+        let plan = Plan::new(Order::new(&streams, settings), share(0, 1, 1, Tail::Exact));
+        let at = (plan.samples() as f64 * fraction) as u64;
+        let cursors = plan.cursors(at);
+        for pick in plan.picks(at..u64::MAX) {
+            prop_assert!(!plan.order().is_spent(pick.shard, &cursors));
+        }
+    }
+
+    #[test]
+    fn cursors_follow_the_streams_shares(streams in any_streams(), fraction in 0.0..=1.0f64) {
+        let order = Order::new(&streams, settings(WINDOWS, 4));
+        let position = (order.samples as f64 * fraction) as u64;
+        let cursors = order.cursors(position);
+        prop_assert_eq!(cursors.iter().sum::<u64>(), position);
+        for (stream, &cursor) in order.streams.iter().zip(&cursors) {
+            let fair = (position * stream.samples()) as f64 / order.samples as f64;
+            prop_assert!((cursor as f64 - fair).abs() <= 1.0);
+        }
+    }
+}
+
+#[test]
+fn unshuffled_is_the_stored_order() {
+    let streams = [vec![3, 1, 7]];
+    let picks = read(&streams, settings(Shuffle::Off, 1), share(0, 1, 4, Tail::Pad));
+    assert_eq!(picks, every_pick(&streams));
+}
+
+#[test]
+fn no_two_seeds_or_epochs_share_an_order() {
+    let mut orders = BTreeSet::new();
+    for (seed, epoch) in (0..6).flat_map(|seed| (0..6).map(move |epoch| (seed, epoch))) {
+        let settings = Settings { seed, epoch, ..settings(WINDOWS, 16) };
+        assert!(orders.insert(read(&[vec![14]], settings, share(0, 1, 1, Tail::Pad))));
+    }
+}
+
+#[test]
+fn ten_billion_samples_need_only_the_shard_list() {
+    let order = Order::new(&[vec![100_000; 100_000]], settings(WINDOWS, 16));
+    let plan = Plan::new(order, share(3, 8, 32, Tail::Pad));
+    assert_eq!(plan.samples(), 1_250_000_000);
+    let last = plan.picks(plan.samples() - 64..u64::MAX);
+    assert_eq!(last.into_iter().collect::<BTreeSet<_>>().len(), 64);
+}
+
+#[test]
+fn nodes_read_mostly_separate_shards() {
+    let streams = [vec![64; 512]];
+    for (nodes, most) in [(2, 1.02), (4, 1.02), (16, 1.05), (3, 1.2)] {
+        let shards_of = |node: u64| {
+            let ranks = (2 * node..2 * node + 2).map(|rank| share(rank, 2 * nodes, 8, Tail::Exact));
+            let picks = ranks.flat_map(|share| read(&streams, settings(WINDOWS, 16), share));
+            picks.map(|pick| pick.shard).collect::<BTreeSet<_>>().len()
+        };
+        let read = (0..nodes).map(shards_of).sum::<usize>() as f64 / 512.0;
+        assert!(read <= most, "{nodes} nodes read {read} times the dataset");
+    }
+}
+
+#[test]
+fn the_working_set_does_not_grow_with_the_dataset() {
+    let order = Order::new(&[vec![20; 4000]], settings(WINDOWS, 16));
+    let plan = Plan::new(order, share(0, 1, 1, Tail::Exact));
+    let mut open = BTreeSet::new();
+    for at in (0..plan.samples()).step_by(64) {
+        open.extend(plan.picks(at..at + 64).iter().map(|pick| pick.shard));
+        open.retain(|&shard| !plan.order().is_spent(shard, &plan.cursors(at)));
+        assert!(open.len() <= 16 * 14, "{} shards are open at {at}", open.len());
+    }
+}

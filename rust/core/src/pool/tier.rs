@@ -1,0 +1,203 @@
+//! A region used as a directory of immutable files under a byte budget.
+//!
+//! A reader pins a file with a shared lock, which its mapping keeps. Only a file that can be locked
+//! exclusively is evicted, so the budget counts all the memory that is really held. Every file has
+//! its size in its one name, and whoever unlinks that name gives the bytes back.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::fs::OFlags;
+
+use crate::region::{Directory, Region};
+use crate::sys::lock::{Access, LockFile};
+use crate::sys::mapping::Bytes;
+use crate::sys::{locked, memory, nonce};
+
+const PIN_BYTE: u64 = 0;
+const LIMIT_LIFETIME: Duration = Duration::from_millis(100);
+/// After a scan that freed nothing, wait this many times its duration, to bound the time in scans.
+const SCAN_BACKOFF: u32 = 10;
+
+/// Names one version of one shard, and gives its decoded size.
+#[derive(Clone, Copy)]
+pub struct Key {
+    pub hash: u128,
+    pub bytes: u64,
+}
+
+impl Key {
+    fn name(self) -> String {
+        format!("{:032x}-{}", self.hash, self.bytes)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Budget {
+    Bytes(u64),
+    /// Half of the file system's room, and a quarter of the memory that the process may still use.
+    ShareOfMemory,
+    /// A quarter of the file system's room.
+    ShareOfDisk,
+}
+
+pub struct Tier {
+    pub region: Arc<Region>,
+    budget: Budget,
+    limit: Mutex<Option<(Instant, u64)>>,
+    eviction: Mutex<Eviction>,
+}
+
+#[derive(Default)]
+struct Eviction {
+    /// Files from the last scan, oldest last.
+    candidates: Vec<String>,
+    no_scan_before: Option<Instant>,
+}
+
+impl Tier {
+    pub fn new(region: Arc<Region>, budget: Budget) -> Self {
+        Self { region, budget, limit: Mutex::default(), eviction: Mutex::default() }
+    }
+
+    /// Maps and pins the file, if it is here.
+    pub fn open(&self, key: Key) -> Option<Bytes> {
+        let name = key.name();
+        let pinned = self.region.with_directory(|job| {
+            let file = LockFile::open(job, &name, OFlags::empty())?;
+            if !(file.try_lock(PIN_BYTE, Access::Shared)? && file.is_named(job, &name)) {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            Bytes::map(file.file(), key.bytes as usize)
+        });
+        pinned.ok()
+    }
+
+    /// Reserves room and creates a file of our own, or returns `None`. It never waits for room.
+    pub fn draft(&self, key: Key) -> Option<Draft<'_>> {
+        self.reserve(charge(key.bytes))?;
+        let name = format!("{}-{:016x}", key.name(), nonce());
+        let created = self.region.with_directory(|job| {
+            let file = LockFile::open(job, &name, OFlags::CREATE | OFlags::EXCL)?;
+            // An evictor can take the file before it is pinned, and then gives its bytes back.
+            let is_pinned = file.try_lock(PIN_BYTE, Access::Shared).unwrap_or(false);
+            Ok((is_pinned && file.is_named(job, &name)).then_some(file))
+        });
+        let file = created.inspect_err(|_| self.give_back(key.bytes)).ok()??;
+        Some(Draft { tier: self, key, file, name: Some(name) })
+    }
+
+    fn reserve(&self, bytes: u64) -> Option<()> {
+        let limit = self.limit().filter(|&limit| bytes <= limit)?;
+        let fits = |used: u64| used.checked_add(bytes).filter(|&total| total <= limit);
+        while self.region.used_bytes().fetch_update(Relaxed, Relaxed, fits).is_err() {
+            self.region.with_directory(|job| self.evict_one(job)).ok().filter(|&freed| freed)?;
+        }
+        Some(())
+    }
+
+    /// Measured again and again, so that the pool makes way for the trainer and for other jobs.
+    fn limit(&self) -> Option<u64> {
+        let mut cached = locked(&self.limit);
+        if cached.is_none_or(|(measured, _)| measured.elapsed() > LIMIT_LIFETIME) {
+            let stats = self.region.with_directory(|job| Ok(rustix::fs::fstatvfs(job)?)).ok()?;
+            let used = self.region.used_bytes().load(Relaxed);
+            let room = stats.f_bavail.saturating_mul(stats.f_frsize).saturating_add(used);
+            let limit = match self.budget {
+                Budget::Bytes(limit) => limit.min(room - room / 8),
+                Budget::ShareOfDisk => room / 4,
+                Budget::ShareOfMemory => {
+                    (room / 2).min(memory::headroom_bytes().saturating_add(used) / 4)
+                }
+            };
+            *cached = Some((Instant::now(), limit));
+        }
+        cached.map(|(_, limit)| limit)
+    }
+
+    /// Removes the oldest file that no one pins. Readers pin what their future order needs.
+    fn evict_one(&self, job: &Directory) -> io::Result<bool> {
+        let mut eviction = locked(&self.eviction);
+        let evict_any = |candidates: &mut Vec<String>| {
+            std::iter::from_fn(|| candidates.pop()).any(|name| self.evict(job, &name))
+        };
+        if evict_any(&mut eviction.candidates) {
+            return Ok(true);
+        }
+        let started = Instant::now();
+        if eviction.no_scan_before.is_some_and(|moment| started < moment) {
+            return Ok(false);
+        }
+        eviction.candidates = job.names()?;
+        eviction.candidates.retain(|name| size_in(name).is_some());
+        eviction.candidates.sort_by_cached_key(|name| {
+            std::cmp::Reverse(job.stat(name).map(|stat| (stat.st_mtime, stat.st_mtime_nsec)).ok())
+        });
+        let freed = evict_any(&mut eviction.candidates);
+        eviction.no_scan_before = (!freed).then(|| started + started.elapsed() * SCAN_BACKOFF);
+        Ok(freed)
+    }
+
+    fn evict(&self, job: &Directory, name: &str) -> bool {
+        LockFile::open(job, name, OFlags::empty()).is_ok_and(|file| {
+            file.try_lock(PIN_BYTE, Access::Exclusive).unwrap_or(false)
+                && file.is_named(job, name)
+                && self.unlink(job, name).is_ok()
+        })
+    }
+
+    fn unlink(&self, job: &Directory, name: &str) -> io::Result<()> {
+        job.unlink(name).map(|()| self.give_back(size_in(name).unwrap_or(0)))
+    }
+
+    fn give_back(&self, bytes: u64) {
+        let less = |used: u64| Some(used.saturating_sub(charge(bytes)));
+        let _ = self.region.used_bytes().fetch_update(Relaxed, Relaxed, less);
+    }
+}
+
+/// A file being filled. Dropping it unpublished gives its room back.
+pub struct Draft<'a> {
+    tier: &'a Tier,
+    key: Key,
+    file: LockFile,
+    name: Option<String>,
+}
+
+impl Draft<'_> {
+    pub fn file(&self) -> &File {
+        self.file.file()
+    }
+
+    /// Maps the finished file and gives it its public name. If another filler was first, the file
+    /// keeps its private name, and is evicted like any other once we let go of it.
+    pub fn publish(mut self) -> io::Result<Bytes> {
+        let bytes = Bytes::map(self.file(), self.key.bytes as usize)?;
+        let (private, public) = (self.name.take().unwrap_or_default(), self.key.name());
+        let _ = self.tier.region.with_directory(|job| match job.stat(&public) {
+            Ok(_) => Ok(()),
+            Err(_) => Ok(rustix::fs::renameat(job, &private, job, &public)?),
+        });
+        self.tier.region.decodes().fetch_add(1, Relaxed);
+        Ok(bytes)
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            let _ = self.tier.region.with_directory(|job| self.tier.unlink(job, name));
+        }
+    }
+}
+
+fn charge(bytes: u64) -> u64 {
+    bytes.checked_next_multiple_of(rustix::param::page_size() as u64).unwrap_or(u64::MAX)
+}
+
+fn size_in(name: &str) -> Option<u64> {
+    name.split('-').nth(1)?.parse().ok()
+}

@@ -1,0 +1,154 @@
+//! A job's private directory on one file system. It lives as long as a member holds its lock.
+
+pub mod cleaner;
+mod directory;
+pub mod roots;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{FallocateFlags, OFlags};
+
+pub use directory::{Directory, job_name};
+use directory::{LIVENESS_BYTE, MEMBERS};
+
+use crate::sys::fork::PerProcess;
+use crate::sys::lock::{Access, LockFile};
+use crate::sys::locked;
+use crate::sys::mapping::Counters;
+
+/// The counters in the members file, by index. The rest count the progress of decodes.
+const USED_BYTES: usize = 0;
+const DECODES: usize = 1;
+const FIRST_PROGRESS: usize = 2;
+const COUNTERS: usize = 512;
+
+/// How long a cleaner that is removing a dead job of the same name may keep us out.
+const CLEANER_PATIENCE: Duration = Duration::from_secs(2);
+
+static JOINED: PerProcess<Mutex<Vec<Weak<Region>>>> = PerProcess::new();
+
+pub struct Region {
+    root: PathBuf,
+    name: String,
+    user: Directory,
+    job: Directory,
+    counters: Counters,
+    /// `None` after leaving. Read-locked while the directory is changed, so nothing outlives that.
+    membership: RwLock<Option<LockFile>>,
+}
+
+impl Region {
+    /// Joins the job `name` under `root`, after removing this user's dead jobs there.
+    pub fn join(root: &Path, name: &str) -> io::Result<Arc<Self>> {
+        let mut joined = locked(JOINED.get());
+        joined.retain(|region| region.strong_count() > 0);
+        let mut regions = joined.iter().filter_map(Weak::upgrade);
+        if let Some(region) = regions.find(|region| region.root == root && region.name == name) {
+            return Ok(region);
+        }
+        std::fs::create_dir_all(root)?;
+        cleaner::sweep(root);
+        let started = Instant::now();
+        let mut own_name = name.to_owned();
+        let (user, job, members) = loop {
+            match Self::enter(root, &own_name) {
+                Ok(Some(entered)) => break entered,
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ if started.elapsed() > 2 * CLEANER_PATIENCE => {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+                // A stopped cleaner keeps its lock. Going alone costs memory, never correctness.
+                _ if started.elapsed() > CLEANER_PATIENCE => {
+                    own_name = job_name("alone", &crate::sys::nonce().to_le_bytes());
+                }
+                _ => std::thread::sleep(Duration::from_micros(crate::sys::nonce() % 500)),
+            }
+        };
+        let bytes = (COUNTERS * size_of::<u64>()) as u64;
+        let counters = rustix::fs::fallocate(members.file(), FallocateFlags::empty(), 0, bytes)
+            .map_err(io::Error::from)
+            .and_then(|()| Counters::map(members.file(), COUNTERS));
+        let counters = counters.inspect_err(|_| depart(&user, &own_name, &members))?;
+        let membership = RwLock::new(Some(members));
+        let region = Arc::new(Self {
+            root: root.into(),
+            name: name.into(),
+            user,
+            job,
+            counters,
+            membership,
+        });
+        joined.push(Arc::downgrade(&region));
+        Ok(region)
+    }
+
+    fn enter(root: &Path, name: &str) -> io::Result<Option<(Directory, Directory, LockFile)>> {
+        let user = Directory::create_for_user(root)?;
+        let job = user.create_child(name)?;
+        Ok(job.lock_job(Access::Shared)?.map(|members| (user, job, members)))
+    }
+
+    /// Leaves every region of this process. Shards that are mapped stay readable.
+    pub fn leave_all() {
+        let regions = std::mem::take(&mut *locked(JOINED.get()));
+        regions.iter().filter_map(Weak::upgrade).for_each(|region| region.leave());
+    }
+
+    fn leave(&self) {
+        let members = self.membership.write().unwrap_or_else(PoisonError::into_inner).take();
+        let name = self.job.path.file_name().and_then(|name| name.to_str());
+        if let (Some(members), Some(name)) = (members, name) {
+            depart(&self.user, name, &members);
+        }
+    }
+
+    /// Works in the job's directory, unless this process has left it.
+    pub fn with_directory<T>(
+        &self,
+        work: impl FnOnce(&Directory) -> io::Result<T>,
+    ) -> io::Result<T> {
+        match *self.membership.read().unwrap_or_else(PoisonError::into_inner) {
+            Some(_) => work(&self.job),
+            None => Err(io::ErrorKind::NotFound.into()),
+        }
+    }
+
+    /// Takes the job-wide claim `number` until the file is dropped, or `None` if it is taken.
+    pub fn claim(&self, number: u64) -> io::Result<Option<LockFile>> {
+        let file = self.with_directory(|job| LockFile::open(job, MEMBERS, OFlags::empty()))?;
+        let byte = LIVENESS_BYTE + 1 + (number >> 2);
+        Ok(file.try_lock(byte, Access::Exclusive)?.then_some(file))
+    }
+
+    /// The bytes that the job's files hold or have reserved. A crash can only leave it too high.
+    pub fn used_bytes(&self) -> &AtomicU64 {
+        self.counters.get(USED_BYTES)
+    }
+
+    pub fn decodes(&self) -> &AtomicU64 {
+        self.counters.get(DECODES)
+    }
+
+    /// A counter that moves while the holder of claim `number` works. Claims may share one.
+    pub fn progress(&self, number: u64) -> &AtomicU64 {
+        self.counters.get(FIRST_PROGRESS + number as usize % (COUNTERS - FIRST_PROGRESS))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+/// Gives up membership. The last member out removes the job; what it cannot, the next launch will.
+fn depart(user: &Directory, name: &str, members: &LockFile) {
+    // Closing is not enough: the counters' mapping keeps the lock.
+    let _ = members.unlock(LIVENESS_BYTE);
+    let _ = user.remove_job_if_dead(name);
+    user.remove_if_empty();
+}

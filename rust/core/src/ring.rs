@@ -1,0 +1,281 @@
+//! The prefetch ring: threads gather a feed's chunks ahead of one consumer, who gets them in order.
+//!
+//! The consumer supplies the memory for large byte strings, and when it would otherwise wait, it
+//! gathers too. It never takes work that could block, so it is always free to notice a signal.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::batch::{Allocate, Batch, Target};
+use crate::error::{Error, Interrupt, Kind, Result};
+use crate::feed::Feed;
+use crate::feed::scout::Scout;
+use crate::sys::locked;
+
+/// Deep enough to wake threads rarely, and small enough to stay in the CPU's cache.
+const RING_BYTES: u64 = 4 << 20;
+const MAX_DEPTH: u64 = 64;
+/// Extra threads get a slot each only while the ring stays below this.
+const MAX_RING_BYTES: u64 = 512 << 20;
+const LONGEST_WAIT: Duration = Duration::from_millis(50);
+
+enum Slot<T> {
+    Queued { needs_loading: bool },
+    Busy,
+    WantsTargets(Batch<T>),
+    Fillable(Batch<T>),
+    Ready(Result<Batch<T>>),
+}
+
+struct State<T> {
+    slots: VecDeque<Slot<T>>,
+    /// The chunk in the front slot.
+    front: u64,
+    busy_threads: usize,
+    idle_threads: usize,
+    is_consumer_asleep: bool,
+}
+
+struct Shared<T> {
+    feed: Feed,
+    cpus: usize,
+    state: Mutex<State<T>>,
+    work_arrived: Condvar,
+    work_finished: Condvar,
+    is_stopped: AtomicBool,
+}
+
+pub enum Poll<T> {
+    Ready(Batch<T>),
+    /// The ring stays at the failed chunk, so a pass never ends early as if it were complete.
+    Failed(Error),
+    Pending,
+    Finished,
+}
+
+pub struct Ring<T> {
+    shared: Arc<Shared<T>>,
+    depth: u64,
+    threads: Vec<JoinHandle<()>>,
+    scout: Option<(thread::Thread, u64)>,
+}
+
+impl<T: Target> Ring<T> {
+    /// Starts prefetching on `cpus` threads, `depth` chunks ahead or as far as suits their size.
+    pub fn start(feed: Feed, cpus: usize, depth: Option<u64>) -> Result<Self> {
+        let (chunks, chunk_bytes) = (feed.chunks(), feed.chunk_bytes());
+        let for_threads = (cpus as u64 + 2).min(MAX_RING_BYTES / chunk_bytes).max(2);
+        let depth = depth.unwrap_or((RING_BYTES / chunk_bytes).min(MAX_DEPTH).max(for_threads));
+        let slots = (0..depth.min(chunks)).map(|_| Slot::Queued { needs_loading: false }).collect();
+        let state =
+            State { slots, front: 0, busy_threads: 0, idle_threads: 0, is_consumer_asleep: false };
+        let (work_arrived, work_finished, is_stopped) = Default::default();
+        let state = Mutex::new(state);
+        let shared =
+            Arc::new(Shared { feed, cpus, state, work_arrived, work_finished, is_stopped });
+        let mut ring = Self { shared, depth, threads: Vec::new(), scout: None };
+        for _ in 0..chunks.min(depth).min(cpus as u64) {
+            ring.spawn("shmstream-ring", Shared::work)?;
+        }
+        if ring.shared.feed.catalog().has_compression() {
+            let scout = ring.spawn("shmstream-scout", Shared::scout)?;
+            ring.scout = Some((scout, Scout::chunks_per_probe(&ring.shared.feed)));
+        }
+        Ok(ring)
+    }
+
+    fn spawn(&mut self, name: &str, run: fn(&Shared<T>)) -> Result<thread::Thread> {
+        let shared = self.shared.clone();
+        let handle = thread::Builder::new().name(name.into()).spawn(move || run(&shared));
+        let handle = handle.map_err(|cause| {
+            Error::new(Kind::Io, format_args!("cannot start a thread: {cause}"))
+        })?;
+        let thread = handle.thread().clone();
+        self.threads.push(handle);
+        Ok(thread)
+    }
+
+    /// Whether every chunk has been handed over.
+    pub fn is_finished(&self) -> bool {
+        locked(&self.shared.state).slots.is_empty()
+    }
+
+    /// Supplies targets to the chunks that want them, and takes the next chunk if it is ready.
+    pub fn poll<E>(&mut self, allocate: Allocate<T, E>) -> std::result::Result<Poll<T>, E> {
+        let shared = &*self.shared;
+        let mut state = locked(&shared.state);
+        let mut is_urgent = false;
+        while let Some((chunk, Slot::WantsTargets(mut batch))) =
+            state.take(|slot| matches!(slot, Slot::WantsTargets(_)))
+        {
+            drop(state);
+            let supplied = batch.supply(allocate);
+            state = locked(&shared.state);
+            let next = if supplied.is_ok() { Slot::Fillable } else { Slot::WantsTargets };
+            state.put(chunk, next(batch));
+            supplied?;
+            is_urgent = true;
+        }
+        let polled = match state.slots.pop_front() {
+            None => Poll::Finished,
+            Some(Slot::Ready(Ok(batch))) => {
+                let chunk = state.front;
+                state.front += 1;
+                shared.feed.advance_to(chunk);
+                if chunk + self.depth < shared.feed.chunks() {
+                    state.slots.push_back(Slot::Queued { needs_loading: false });
+                } else {
+                    is_urgent = true;
+                }
+                self.scout
+                    .iter()
+                    .filter(|(_, every)| chunk.is_multiple_of(*every))
+                    .for_each(|s| s.0.unpark());
+                Poll::Ready(batch)
+            }
+            Some(slot) => {
+                let polled = match &slot {
+                    Slot::Ready(Err(error)) => Poll::Failed(error.clone()),
+                    _ => Poll::Pending,
+                };
+                state.slots.push_front(slot);
+                polled
+            }
+        };
+        // Waking a thread costs as much as gathering a small chunk, so work is left to pile up.
+        shared.wake_thread(state, if is_urgent { 1 } else { (self.depth as usize / 4).max(1) });
+        Ok(polled)
+    }
+
+    /// Gathers one chunk, or sleeps briefly, unless [`Ring::poll`] has something to do.
+    pub fn wait(&self) {
+        let shared = &*self.shared;
+        let mut state = locked(&shared.state);
+        if matches!(state.slots.front(), None | Some(Slot::Ready(_)))
+            || state.slots.iter().any(|slot| matches!(slot, Slot::WantsTargets(_)))
+        {
+            return;
+        }
+        let is_quick = |slot: &Slot<T>| {
+            matches!(slot, Slot::Queued { needs_loading: false } | Slot::Fillable(_))
+        };
+        if let Some((chunk, slot)) = state.take(is_quick) {
+            drop(state);
+            let slot = shared.process(chunk, slot, None);
+            let mut state = locked(&shared.state);
+            state.put(chunk, slot);
+            shared.wake_thread(state, 1);
+        } else {
+            state.is_consumer_asleep = true;
+            if shared.has_work_for_idle_thread(&state, 1) {
+                shared.work_arrived.notify_one();
+            }
+            let woken = shared.work_finished.wait_timeout(state, LONGEST_WAIT);
+            woken.unwrap_or_else(PoisonError::into_inner).0.is_consumer_asleep = false;
+        }
+    }
+}
+
+impl<T> Drop for Ring<T> {
+    fn drop(&mut self) {
+        self.shared.is_stopped.store(true, Relaxed);
+        // A thread is now either waiting, or yet to look at the flag under the lock.
+        drop(locked(&self.shared.state));
+        self.shared.work_arrived.notify_all();
+        self.scout.iter().for_each(|(scout, _)| scout.unpark());
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl<T> Slot<T> {
+    fn is_work(&self) -> bool {
+        matches!(self, Self::Queued { .. } | Self::Fillable(_))
+    }
+}
+
+impl<T> State<T> {
+    fn take(&mut self, suits: impl Fn(&Slot<T>) -> bool) -> Option<(u64, Slot<T>)> {
+        let place = self.slots.iter().position(suits)?;
+        Some((self.front + place as u64, std::mem::replace(&mut self.slots[place], Slot::Busy)))
+    }
+
+    fn put(&mut self, chunk: u64, slot: Slot<T>) {
+        self.slots[(chunk - self.front) as usize] = slot;
+    }
+}
+
+impl<T: Target> Shared<T> {
+    /// The consumer keeps one CPU while it is awake.
+    fn has_free_cpu(&self, state: &State<T>) -> bool {
+        state.busy_threads < (self.cpus - usize::from(!state.is_consumer_asleep)).max(1)
+    }
+
+    fn has_work_for_idle_thread(&self, state: &State<T>, least_work: usize) -> bool {
+        state.idle_threads > 0
+            && self.has_free_cpu(state)
+            && state.slots.iter().filter(|slot| slot.is_work()).count() >= least_work
+    }
+
+    fn wake_thread(&self, state: MutexGuard<State<T>>, least_work: usize) {
+        if self.has_work_for_idle_thread(&state, least_work) {
+            drop(state);
+            self.work_arrived.notify_one();
+        }
+    }
+
+    fn work(&self) {
+        let is_stopped = || self.is_stopped.load(Relaxed);
+        let mut state = locked(&self.state);
+        while !is_stopped() {
+            let taken = self.has_free_cpu(&state).then(|| state.take(Slot::is_work)).flatten();
+            let Some((chunk, slot)) = taken else {
+                state.idle_threads += 1;
+                state = self.work_arrived.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state.idle_threads -= 1;
+                continue;
+            };
+            state.busy_threads += 1;
+            self.wake_thread(state, 1);
+            let slot = self.process(chunk, slot, Some(&is_stopped));
+            state = locked(&self.state);
+            state.busy_threads -= 1;
+            let concerns_consumer = chunk == state.front || matches!(slot, Slot::WantsTargets(_));
+            state.put(chunk, slot);
+            if state.is_consumer_asleep && concerns_consumer {
+                state.is_consumer_asleep = false;
+                self.work_finished.notify_one();
+            }
+        }
+    }
+
+    fn scout(&self) {
+        let is_stopped = || self.is_stopped.load(Relaxed);
+        let mut scout = Scout::new(&self.feed);
+        // The first chunk's shards come first.
+        thread::park();
+        while !is_stopped() && scout.catch_up(&is_stopped).is_ok() {
+            thread::park();
+        }
+    }
+
+    fn process(&self, chunk: u64, slot: Slot<T>, interrupt: Option<Interrupt>) -> Slot<T> {
+        let process = || match slot {
+            Slot::Fillable(mut batch) => {
+                Slot::Ready(batch.fill(self.feed.catalog()).map(|()| batch))
+            }
+            _ => match self.feed.gather(chunk, interrupt).transpose() {
+                None => Slot::Queued { needs_loading: true },
+                Some(Ok(batch)) if batch.wants_targets() => Slot::WantsTargets(batch),
+                Some(gathered) => Slot::Ready(gathered),
+            },
+        };
+        catch_unwind(AssertUnwindSafe(process)).unwrap_or_else(|_| {
+            let message = "a bug in shmstream stopped a prefetch thread: see the panic on stderr";
+            Slot::Ready(Err(Error::new(Kind::Usage, message)))
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! A dataset's files. They are only ever opened for reading.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::compression::Compression;
+use crate::error::{Error, Interrupt, Result};
+use crate::format::FileInfo;
+use crate::hash::Hasher;
+use crate::pool::Sink;
+use crate::sys::mapping::Bytes;
+
+/// Small enough to stay in the CPU's cache between decoding and writing.
+const PIECE_BYTES: usize = 1 << 17;
+
+/// Differs whenever a file has been replaced or written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Version {
+    pub bytes: u64,
+    inode: u64,
+    /// Change times, which unlike modification times cannot be set back.
+    changed: (i64, i64),
+}
+
+pub struct SourceFile {
+    file: File,
+    pub path: PathBuf,
+    pub version: Version,
+}
+
+impl SourceFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            // Without O_NONBLOCK, a pipe in the file's place would block for ever.
+            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+            let metadata = file.metadata()?;
+            if !metadata.is_file() {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            let changed = (metadata.ctime(), metadata.ctime_nsec());
+            let version = Version { bytes: metadata.len(), inode: metadata.ino(), changed };
+            Ok(Self { file, path: path.into(), version })
+        };
+        open().map_err(|cause| Error::io("open", path, cause))
+    }
+
+    /// Opens a file that an index lists, and checks its size.
+    pub fn open_listed(path: &Path, info: &FileInfo) -> Result<Self> {
+        let source = Self::open(path)?;
+        let (found, listed) = (source.version.bytes, info.bytes);
+        if found != listed {
+            let problem = format_args!("it has {found} bytes, but the index says {listed}");
+            return Err(Error::corrupt(path, problem));
+        }
+        Ok(source)
+    }
+
+    /// Names this version of the file at this place.
+    pub fn identity(&self) -> u128 {
+        let Version { bytes, inode, changed } = self.version;
+        let mut hasher = Xxh3::new();
+        hasher.update(self.path.as_os_str().as_bytes());
+        for number in [bytes, inode, changed.0 as u64, changed.1 as u64] {
+            hasher.update(&number.to_le_bytes());
+        }
+        hasher.digest128()
+    }
+
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        (&self.file)
+            .read_to_end(&mut bytes)
+            .map_err(|cause| Error::io("read", &self.path, cause))?;
+        Ok(bytes)
+    }
+
+    pub fn map(&self) -> Result<Bytes> {
+        Bytes::map(&self.file, self.version.bytes as usize)
+            .map_err(|cause| Error::io("map", &self.path, cause))
+    }
+
+    /// Reads the whole file and passes exactly `raw_bytes` of content to `sink`. Checks the hash in
+    /// `info`, so the content may be used only if this succeeds.
+    pub fn decode(
+        &self,
+        info: &FileInfo,
+        compression: Option<Compression>,
+        raw_bytes: u64,
+        interrupt: Interrupt,
+        sink: Sink,
+    ) -> Result<()> {
+        let hasher = info.hash.as_ref().map(|(algorithm, _)| algorithm.hasher());
+        let mut input = Hashing { file: &self.file, position: 0, hasher };
+        let flawed = |problem: std::fmt::Arguments| Error::corrupt(&self.path, problem);
+        let failed = |cause: io::Error| match cause.raw_os_error() {
+            Some(_) => Error::io("read", &self.path, cause),
+            None => flawed(format_args!("it does not decompress ({cause})")),
+        };
+        {
+            let buffered = BufReader::with_capacity(PIECE_BYTES, &mut input);
+            let mut content = match compression {
+                Some(compression) => compression.decoder(buffered).map_err(failed)?,
+                None => Box::new(buffered),
+            };
+            let mut piece = vec![0; PIECE_BYTES.min(raw_bytes as usize + 1)];
+            let mut total = 0;
+            loop {
+                Error::check(interrupt)?;
+                let len = content.read(&mut piece).map_err(failed)?;
+                total += len as u64;
+                if total > raw_bytes || (len == 0 && total < raw_bytes) {
+                    let relation = if len == 0 { "less" } else { "more" };
+                    return Err(flawed(format_args!(
+                        "it holds {relation} than the {raw_bytes} bytes that the index says"
+                    )));
+                } else if len == 0 {
+                    break;
+                }
+                sink(&piece[..len])?;
+            }
+        }
+        io::copy(&mut input, &mut io::sink()).map_err(failed)?;
+        match (&info.hash, input.hasher.map(Hasher::finish_hex)) {
+            (Some((algorithm, listed)), Some(found)) if !found.eq_ignore_ascii_case(listed) => {
+                let name = algorithm.name();
+                Err(flawed(format_args!("its {name} hash is {found}, but the index says {listed}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Reads a file from its start, and hashes what it reads.
+struct Hashing<'a> {
+    file: &'a File,
+    position: u64,
+    hasher: Option<Hasher>,
+}
+
+impl Read for Hashing<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = rustix::io::retry_on_intr(|| {
+            rustix::io::pread(self.file, &mut *buffer, self.position)
+        })?;
+        self.position += len as u64;
+        self.hasher.iter_mut().for_each(|hasher| hasher.update(&buffer[..len]));
+        Ok(len)
+    }
+}

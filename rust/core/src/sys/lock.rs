@@ -1,0 +1,93 @@
+//! File locks that the kernel drops when their holder dies.
+//!
+//! They are open-file-description locks. Like `flock`, one lasts as long as any descriptor or
+//! mapping of the open file; unlike it, it can be tested without being taken, and covers one byte.
+//! No call here waits.
+
+use std::fs::File;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::fs::{AtFlags, Mode, OFlags};
+
+use super::fork;
+
+#[derive(Clone, Copy)]
+pub enum Access {
+    Shared,
+    Exclusive,
+}
+
+/// A private file whose descriptor, and so whose locks, a forked child does not inherit.
+pub struct LockFile {
+    file: ManuallyDrop<File>,
+    generation: u64,
+}
+
+impl LockFile {
+    pub fn open(directory: impl AsFd, name: &str, flags: OFlags) -> io::Result<Self> {
+        let flags = flags | OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+        let mut close_in_child = fork::hold_forks();
+        let descriptor = rustix::fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?;
+        close_in_child.push(descriptor.as_raw_fd());
+        Ok(Self { file: ManuallyDrop::new(descriptor.into()), generation: fork::generation() })
+    }
+
+    pub fn file(&self) -> &File {
+        assert_eq!(self.generation, fork::generation(), "a lock file was used after a fork");
+        &self.file
+    }
+
+    /// Locks one byte, or returns `false` if another holder is in the way.
+    pub fn try_lock(&self, byte: u64, access: Access) -> io::Result<bool> {
+        let kind = match access {
+            Access::Shared => libc::F_RDLCK,
+            Access::Exclusive => libc::F_WRLCK,
+        };
+        match self.control(libc::F_OFD_SETLK, byte, kind) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+
+    pub fn unlock(&self, byte: u64) -> io::Result<()> {
+        self.control(libc::F_OFD_SETLK, byte, libc::F_UNLCK).map(drop)
+    }
+
+    pub fn is_locked_by_another(&self, byte: u64) -> io::Result<bool> {
+        Ok(self.control(libc::F_OFD_GETLK, byte, libc::F_WRLCK)? != libc::F_UNLCK)
+    }
+
+    /// Whether `name` still leads to this file: a lock on an unlinked file protects nothing.
+    pub fn is_named(&self, directory: impl AsFd, name: &str) -> bool {
+        let named = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW);
+        matches!((named, rustix::fs::fstat(self.file())), (Ok(a), Ok(b)) if a.st_ino == b.st_ino)
+    }
+
+    fn control(&self, command: i32, byte: u64, kind: i32) -> io::Result<i32> {
+        let mut lock = libc::flock {
+            l_type: kind as i16,
+            l_whence: libc::SEEK_SET as i16,
+            l_start: byte as i64,
+            l_len: 1,
+            l_pid: 0,
+        };
+        // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`.
+        match unsafe { libc::fcntl(self.file().as_raw_fd(), command, &raw mut lock) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(lock.l_type.into()),
+        }
+    }
+}
+
+impl Drop for LockFile {
+    fn drop(&mut self) {
+        if self.generation == fork::generation() {
+            let mut close_in_child = fork::hold_forks();
+            close_in_child.retain(|&descriptor| descriptor != self.file.as_raw_fd());
+            // SAFETY: the file is not used again, and no fork has closed it in this process.
+            unsafe { ManuallyDrop::drop(&mut self.file) };
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Mappings of files that others may change or shrink. Bytes leave them only by copying.
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::fork::{self, Owned};
+use super::guard::Guard;
+pub use super::guard::arm as arm_guard;
+
+/// A guarded mapping that a forked child neither inherits nor unmaps.
+struct Mapped {
+    start: *mut u8,
+    len: usize,
+    /// In this order, so that the guard goes before the address range is given up.
+    parts: Owned<(Guard, MmapRaw)>,
+}
+
+// SAFETY: the pointer is to a mapping that `parts` owns, and access is by copies and atomics.
+unsafe impl Send for Mapped {}
+// SAFETY: as above.
+unsafe impl Sync for Mapped {}
+
+impl Mapped {
+    fn new(map: impl FnOnce() -> io::Result<MmapRaw>) -> io::Result<Self> {
+        let raw = {
+            // A child that inherited the mapping would keep the file's locks alive.
+            let _no_fork = fork::hold_forks();
+            let raw = map()?;
+            raw.advise(Advice::DontFork)?;
+            raw
+        };
+        let (start, len) = (raw.as_mut_ptr(), raw.len());
+        // SAFETY: `parts` drops the guard first, and this module lends only atomics from the range.
+        let guard = unsafe { Guard::new(start, len) }?;
+        Ok(Self { start, len, parts: Owned::new((guard, raw)) })
+    }
+}
+
+/// The bytes of a shard. Holders live in `Owned` or `PerProcess` state, out of a child's reach.
+pub struct Bytes {
+    start: *const u8,
+    len: usize,
+    backing: Backing,
+}
+
+enum Backing {
+    Private {
+        _bytes: Vec<u8>,
+    },
+    /// `sentinel` is the position and value of the last page's last byte that is not zero. A cut
+    /// inside a page raises no signal: the rest of that page reads as zeros.
+    File {
+        mapped: Mapped,
+        sentinel: (usize, u8),
+    },
+}
+
+// SAFETY: the pointer is into `backing`, which is only read.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self {
+            start: bytes.as_ptr(),
+            len: bytes.len(),
+            backing: Backing::Private { _bytes: bytes },
+        }
+    }
+}
+
+impl Bytes {
+    /// Maps the first `len` bytes of a file, and keeps its locks until dropped.
+    pub fn map(file: &File, len: usize) -> io::Result<Self> {
+        let tail_start =
+            len.saturating_sub(1) / rustix::param::page_size() * rustix::param::page_size();
+        let mut tail = vec![0; len - tail_start];
+        std::os::unix::fs::FileExt::read_exact_at(file, &mut tail, tail_start as u64)?;
+        let at = tail.iter().rposition(|&byte| byte != 0).unwrap_or(0);
+        let sentinel = (tail_start + at, *tail.get(at).ok_or(io::ErrorKind::UnexpectedEof)?);
+        let mapped = Mapped::new(|| MmapOptions::new().len(len).map_raw_read_only(file))?;
+        Ok(Self { start: mapped.start, len, backing: Backing::File { mapped, sentinel } })
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Whether everything copied so far was the file's real content. Ask after copying.
+    pub fn is_intact(&self) -> bool {
+        let Backing::File { mapped, sentinel: (at, value) } = &self.backing else { return true };
+        let Some((guard, _)) = mapped.parts.get() else { return false };
+        // Keeps the caller's copies ahead of the checks.
+        fence(Ordering::Acquire);
+        // SAFETY: `at` is below `len`, and a fault is absorbed by the guard.
+        let found = unsafe { self.start.add(*at).read_volatile() };
+        fence(Ordering::Acquire);
+        found == *value && !guard.is_damaged()
+    }
+
+    /// Fills `out` from position `at`, or returns `None` if that runs past the end.
+    #[inline]
+    pub fn copy_uninit(&self, at: usize, out: &mut [MaybeUninit<u8>]) -> Option<()> {
+        // SAFETY: `out` is writable for its length.
+        unsafe { self.copy_raw(at, out.as_mut_ptr().cast(), out.len()) }
+    }
+
+    #[inline]
+    pub fn copy(&self, at: usize, out: &mut [u8]) -> Option<()> {
+        // SAFETY: `out` is writable for its length.
+        unsafe { self.copy_raw(at, out.as_mut_ptr(), out.len()) }
+    }
+
+    #[inline]
+    pub fn array<const N: usize>(&self, at: usize) -> Option<[u8; N]> {
+        let mut out = [0; N];
+        self.copy(at, &mut out).map(|()| out)
+    }
+
+    #[inline]
+    pub fn u32_at(&self, at: usize) -> Option<usize> {
+        self.array(at).map(|bytes| u32::from_le_bytes(bytes) as usize)
+    }
+
+    /// Starts loading the cache line at `at`, so that the misses of a batch overlap.
+    #[inline]
+    pub fn prefetch(&self, at: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.start.wrapping_add(at).cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = at;
+    }
+
+    /// # Safety
+    /// `out` must be writable for `len` bytes.
+    #[inline]
+    unsafe fn copy_raw(&self, at: usize, out: *mut u8, len: usize) -> Option<()> {
+        (at.checked_add(len)? <= self.len).then(|| {
+            // SAFETY: the source range was just checked, and nothing writable aliases it. Whatever
+            // another process does to the file changes only which bytes arrive.
+            unsafe { out.copy_from_nonoverlapping(self.start.add(at), len) }
+        })
+    }
+}
+
+/// Counters that the processes of a job share through a file.
+pub struct Counters(Mapped);
+
+impl Counters {
+    pub fn map(file: &File, count: usize) -> io::Result<Self> {
+        Mapped::new(|| MmapOptions::new().len(count * size_of::<u64>()).map_raw(file)).map(Self)
+    }
+
+    pub fn get(&self, index: usize) -> &AtomicU64 {
+        assert!(index < self.0.len / size_of::<u64>() && self.0.parts.get().is_some());
+        // SAFETY: the counter is in bounds of a page-aligned mapping of this process, which lives
+        // as long as `self`, and every process writes it atomically.
+        unsafe { AtomicU64::from_ptr(self.0.start.cast::<u64>().add(index)) }
+    }
+}
