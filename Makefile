@@ -19,7 +19,7 @@ test-oldest: env-oldest
 		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py
 
 bench: env-bench
-	$(ENVS)/bench/bin/python -m pytest benches $(ARGS)
+	$(ENVS)/bench/bin/python -m pytest benches -rs $(ARGS)
 
 # Rewrites tests/fixtures with MosaicML's writer, and has its reader check shmstream's output.
 fixtures: env-bench
@@ -45,6 +45,6 @@ $(UV):
 # Installs a dependency group of pyproject.toml, and a release build of this checkout.
 env-%: | $(UV)
 	@test -d $(ENVS)/$* || $(UV) venv --quiet --python $(ENVS)/tools/bin/python $(ENVS)/$*
-	$(UV) pip install --quiet --python $(ENVS)/$*/bin/python --group $*
+	$(UV) pip install --quiet --compile-bytecode --python $(ENVS)/$*/bin/python --group $*
 	PATH="$(ENVS)/$*/bin:$$PATH" $(UV) pip install --quiet --python $(ENVS)/$*/bin/python \
 		--no-deps --no-build-isolation --reinstall-package shmstream --editable .

@@ -71,7 +71,7 @@ _PROCESSES = {"num_workers": 2, "persistent_workers": True}
 _LITDATA_MODES = {
     "0-workers": {},
     "2-workers": _PROCESSES | {"ipc_backend": "shm"},
-    "2-workers-iceoryx2": _PROCESSES | {"ipc_backend": "iceoryx2"},
+    "2-workers-iceoryx2": _PROCESSES | {"ipc_backend": "iceoryx2", "iceoryx2_zero_copy": True},
     "2-threads": {"num_workers": 2, "backend": "thread"},
 }
 
@@ -83,10 +83,9 @@ def contenders(workload: Workload) -> list[Contender]:
     ]
     if workload.is_cold:
         found.append(Contender("shmstream", "spilling", "mds", partial(_native, shm_limit="64mb")))
-    for is_tokens in (False, True) if workload.name == "tokens" else (False,):
+    for suffix in ("", "-tokens" if workload.name == "tokens" else "-arrow"):
         for mode, options in _LITDATA_MODES.items():
-            suffix = "-tokens" if is_tokens else ""
-            make = partial(_litdata, is_tokens=is_tokens, **options)
+            make = partial(_litdata, is_tokens=suffix == "-tokens", **options)
             found.append(Contender("litdata", mode + suffix, "litdata" + suffix, make))
     for workers in (0, 2):
         make = partial(_mosaic, workers=workers)

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import shutil
+import signal
 import tempfile
 import time
 import traceback
@@ -13,10 +14,16 @@ from pathlib import Path
 from workloads import DATA
 
 # A round is one epoch, or as much of it as a slow contender gets through in about this time.
-ROUND_SECONDS = 3.0
+ROUND_SECONDS = 2.0
+# A first epoch's decoding is not spread evenly, so it gets longer.
+COLD_ROUND_SECONDS = 6.0
+HANG_SECONDS = 60.0
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch"])
+_CONTEXT = multiprocessing.get_context("spawn")
+
+
+class ContenderError(Exception):
+    pass
 
 
 class _Rounds:
@@ -46,13 +53,13 @@ class _Rounds:
             file.read_bytes()
         self.prepare()
         self._batches = None
+        seconds = COLD_ROUND_SECONDS if self._workload.is_cold else ROUND_SECONDS
         deadline = None
         counts = []
         for batch in self._open():
             counts.append(_touch(batch))
-            deadline = deadline or time.perf_counter() + ROUND_SECONDS
-            # A first epoch cannot be cut short: its decoding is not spread evenly.
-            if time.perf_counter() > deadline and not self._workload.is_cold:
+            deadline = deadline or time.perf_counter() + seconds
+            if time.perf_counter() > deadline:
                 self._batches = len(counts)
                 break
         return sum(counts)
@@ -78,13 +85,16 @@ def _touch(batch):
 
 
 def _serve(connection, *arguments):
+    os.setpgrp()
+    # LitData's iceoryx2 mode fails if a wait is interrupted by a worker's exit.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     multiprocessing.set_start_method("fork", force=True)
     rounds = _Rounds(*arguments)
     while command := connection.recv():
         try:
             connection.send(getattr(rounds, command)())
         except Exception:
-            connection.send(RuntimeError(traceback.format_exc()))
+            connection.send(ContenderError(traceback.format_exc()))
 
 
 @contextlib.contextmanager
@@ -95,6 +105,8 @@ def running(workload, contender):
 
     def ask(command):
         ours.send(command)
+        if not ours.poll(HANG_SECONDS):
+            raise ContenderError(f"it hung for {HANG_SECONDS} s")
         if isinstance(answer := ours.recv(), Exception):
             raise answer
         return answer
@@ -109,5 +121,6 @@ def running(workload, contender):
         finally:
             with contextlib.suppress(OSError):
                 ours.send(None)
-            process.join(30)
-            process.kill()
+            process.join(10)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

@@ -1,6 +1,6 @@
 import pytest
 from contenders import contenders
-from runner import running
+from runner import ContenderError, running
 from workloads import WORKLOADS
 
 CASES = [
@@ -13,11 +13,15 @@ CASES = [
 @pytest.mark.parametrize(("workload", "contender"), CASES)
 def test_throughput(benchmark, rates, workload, contender):
     benchmark.group = workload.title
-    # MosaicML takes minutes over an epoch.
-    rounds = {"mosaic": 1 if workload.is_cold else 3, "shmstream": 7}.get(contender.library, 5)
-    with running(workload, contender) as ask:
-        samples = ask("warm_up")
-        read = benchmark.pedantic(ask, ("run",), setup=lambda: ask("prepare"), rounds=rounds)
+    rounds = 7 if contender.library == "shmstream" else 3
+    try:
+        with running(workload, contender) as ask:
+            samples = ask("warm_up")
+            read = benchmark.pedantic(ask, ("run",), setup=lambda: ask("prepare"), rounds=rounds)
+    except ContenderError as error:
+        if contender.library == "shmstream":
+            raise
+        pytest.skip(f"{contender.title} failed: {str(error).strip().splitlines()[-1]}")
     assert read == samples > 0
     rate = samples / benchmark.stats.stats.median
     benchmark.extra_info["samples_per_second"] = rate

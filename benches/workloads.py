@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -80,9 +81,15 @@ def _write_chunks(samples, out, **options):
     writer.merge()
 
 
-def _write_litdata(workload, out):
+def _write_litdata_arrow(workload, out):
     options = {"chunk_bytes": SHARD_BYTES, "compression": workload.compression}
     _write_chunks(workload.generate(), out, **options)
+
+
+def _write_litdata(workload, out):
+    """The layout that LitData writes where pyarrow is not installed."""
+    with mock.patch("litdata.streaming.writer.is_arrow_footer_type", return_value=False):
+        _write_litdata_arrow(workload, out)
 
 
 def _write_litdata_tokens(workload, out):
@@ -95,7 +102,12 @@ def _write_litdata_tokens(workload, out):
     _write_chunks((torch.from_numpy(s["tokens"]) for s in workload.generate()), out, **options)
 
 
-_WRITERS = {"mds": _write_mds, "litdata": _write_litdata, "litdata-tokens": _write_litdata_tokens}
+_WRITERS = {
+    "mds": _write_mds,
+    "litdata": _write_litdata,
+    "litdata-arrow": _write_litdata_arrow,
+    "litdata-tokens": _write_litdata_tokens,
+}
 
 TOKENS = Workload("tokens", 160_000, 32, {"id": "int", "tokens": "ndarray:int32:2048"}, _tokens)
 ROWS = Workload("rows", 2_000_000, 256, {"id": "int", "label": "int", "text": "str"}, _row)

@@ -55,7 +55,7 @@ class StreamingDataLoader:
                 "the dataset decides the order: pass shuffle=True to it, and no sampler"
             )
         if batch_size is ...:  # type: ignore[comparison-overlap]
-            batch_size = dataset.batch_size or 1  # type: ignore[unreachable]
+            batch_size = dataset.batch_size or 1
         self.dataset = dataset
         self.batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
         self.num_workers = _arguments.integer("num_workers", num_workers, 0)

@@ -1,0 +1,92 @@
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import hypothesis
+import pytest
+from support import write_numbered
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+_LAUNCHER_PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "SHMSTREAM_")
+
+
+@pytest.fixture(autouse=True)
+def shm_dir(tmp_path, monkeypatch):
+    """Gives each test its own shared-memory root, and no launcher."""
+    for name in list(os.environ):
+        if name.startswith(_LAUNCHER_PREFIXES):
+            monkeypatch.delenv(name)
+    root = Path(tempfile.mkdtemp(prefix="test-shmstream-", dir="/dev/shm"))
+    monkeypatch.setenv("SHMSTREAM_SHM_DIR", str(root))
+    monkeypatch.setenv("SHMSTREAM_CACHE_DIR", str(tmp_path / "cache"))
+    yield root
+    gc.collect(0)
+    shutil.rmtree(root)
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    """103 numbered samples in 21 shards. Tests must not change it."""
+    return write_numbered(tmp_path_factory.mktemp("plain"), 103, per_shard=5)
+
+
+@pytest.fixture(scope="session")
+def packed(tmp_path_factory):
+    """4,000 numbered samples in 40 zstd shards of about 100 kB. Tests must not change it."""
+    directory = tmp_path_factory.mktemp("packed")
+    return write_numbered(directory, 4000, per_shard=100, width=256, compression="zstd")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a Python program with pipes, and kills it after the test if need be."""
+    processes = []
+
+    def start(code, *arguments, prefix=(), launcher=(), **environment):
+        script = tmp_path / f"program{len(processes)}.py"
+        script.write_text(textwrap.dedent(code))
+        process = subprocess.Popen(
+            [*prefix, sys.executable, *launcher, script, *map(str, arguments)],
+            env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def run(start):
+    """Runs a Python program to a successful end, and returns what it printed."""
+
+    def run(*arguments, **options):
+        process = start(*arguments, **options)
+        output = process.communicate()[0]
+        assert process.returncode == 0, output
+        return output
+
+    return run

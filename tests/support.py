@@ -1,0 +1,85 @@
+"""Helpers for the tests, and for the programs that they start."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from shmstream import MDSWriter, _native, merge_index
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def write(directory, columns, samples, **options):
+    with MDSWriter(out=directory, columns=columns, **options) as writer:
+        for sample in samples:
+            writer.write(sample)
+    return directory
+
+
+def write_numbered(directory, count, per_shard, width=4, first=0, **options):
+    """Sample `n` is `{"id": n, "x": [n, n + 1, ...]}`, so any value can be checked.
+
+    `per_shard` is the samples in each shard, or a list of that for every shard.
+    """
+    columns = {"id": "int", "x": f"ndarray:int32:{width}"}
+    sizes = per_shard if isinstance(per_shard, list) else [per_shard] * -(-count // per_shard)
+    numbers = iter(range(first, first + count))
+    for part, size in enumerate(sizes):
+        taken = itertools.islice(numbers, size)
+        samples = ({"id": n, "x": np.arange(n, n + width, dtype=np.int32)} for n in taken)
+        write(directory / str(part), columns, samples, size_limit=None, **options)
+    merge_index(directory)
+    return directory
+
+
+def batch_ids(loader):
+    """The ids in each batch, after checking that every sample is whole."""
+    batches = []
+    for batch in loader:
+        ids, x = batch["id"].numpy(), batch["x"].numpy()
+        assert (x == ids[:, None] + np.arange(x.shape[1])).all()
+        batches.append(ids.tolist())
+    return batches
+
+
+def ids(loader):
+    return [number for batch in batch_ids(loader) for number in batch]
+
+
+def edit_index(directory, change):
+    path = directory / "index.json"
+    index = json.loads(path.read_text())
+    change(index["shards"])
+    path.write_text(json.dumps(index))
+
+
+def regions():
+    return _native.survey(remove_dead=False)["regions"]
+
+
+def decodes():
+    return sum(region["decodes"] for region in regions())
+
+
+def leftovers(*roots):
+    return [path for root in roots if root.exists() for path in root.rglob("*")]
+
+
+def command(*arguments):
+    """Runs `shmstream`, which must succeed, and returns what it printed."""
+    script = Path(sys.executable).with_name("shmstream")
+    return subprocess.run(
+        [script, *arguments], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.001)
+    return result

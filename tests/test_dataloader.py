@@ -1,0 +1,130 @@
+"""The dataset inside PyTorch's own DataLoader."""
+
+import pytest
+from shmstream import StreamingDataset
+from shmstream.errors import ConfigError, UsageError
+from support import batch_ids, ids
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, Subset
+
+START_METHODS = ["fork", "spawn", "forkserver"]
+
+
+def second_of_three(path, **options):
+    return StreamingDataset(path, shuffle=True, rank=1, world_size=3, **options)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 11])
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("told", [None, 4])
+@pytest.mark.parametrize("tail", ["pad", "drop"])
+def test_batches_and_length_do_not_depend_on_workers(plain, workers, drop_last, told, tail):
+    expected = batch_ids(DataLoader(second_of_three(plain, tail=tail), 4, drop_last=drop_last))
+    dataset = second_of_three(plain, batch_size=told, tail=tail)
+    loader = DataLoader(dataset, 4, num_workers=workers, drop_last=drop_last)
+    assert len(loader) == len(expected) == (8 if drop_last or tail == "drop" else 9)
+    assert batch_ids(loader) == expected
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_epochs_under_every_start_method(packed, method, persistent):
+    def epochs(**options):
+        dataset = second_of_three(packed)
+        loader = DataLoader(dataset, 100, **options)
+        orders = [batch_ids(loader), batch_ids(loader)]
+        dataset.set_epoch(7)
+        return [*orders, batch_ids(loader)]
+
+    expected = epochs()
+    assert expected[0] != expected[1] != expected[2]
+    options = {"multiprocessing_context": method, "persistent_workers": persistent}
+    assert epochs(num_workers=2, **options) == expected
+
+
+def test_single_samples_keep_their_order_with_workers(plain):
+    def read(workers):
+        loader = DataLoader(second_of_three(plain, batch_size=4), None, num_workers=workers)
+        return [sample["id"] for sample in loader]
+
+    assert read(3) == read(0) == ids(DataLoader(second_of_three(plain), 4))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_batch_sizes_are_refused(plain, workers):
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    loader = DataLoader(StreamingDataset(plain, batch_size=8), 4, **options)
+    for use in (len, list, list):
+        with pytest.raises(ConfigError, match=r"batch_size=8.*batch_size=4"):
+            use(loader)
+
+
+class Wrapper(IterableDataset):
+    """Reads its dataset lazily, several times over."""
+
+    def __init__(self, dataset, times):
+        self.parts = {"inner": [dataset]}
+        self.times = times
+
+    def __iter__(self):
+        for _ in range(self.times):
+            yield from self.parts["inner"][0]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_wrapped_datasets_count_their_epochs(packed, plain, method):
+    def epochs(**options):
+        chain = ChainDataset([Wrapper(StreamingDataset(packed, shuffle=True), 1) for _ in "ab"])
+        loader = DataLoader(chain, 100, **options)
+        return [batch_ids(loader), batch_ids(loader)]
+
+    bystander = StreamingDataset(plain, shuffle=True)
+    expected = epochs()
+    assert expected[0] != expected[1]
+    options = {"multiprocessing_context": method, "persistent_workers": True}
+    assert epochs(num_workers=2, **options) == expected
+    assert ids(DataLoader(bystander, 9)) == ids(
+        DataLoader(StreamingDataset(plain, shuffle=True), 9)
+    )
+
+
+def test_a_wrapper_that_cycles_gets_a_new_epoch_each_time(packed):
+    def read(workers):
+        wrapper = Wrapper(StreamingDataset(packed, shuffle=True), 3)
+        return batch_ids(DataLoader(wrapper, 100, num_workers=workers))
+
+    assert read(2) == read(0)
+
+
+class FromFunction(IterableDataset):
+    def __init__(self, get_dataset):
+        self.get_dataset = get_dataset
+
+    def __iter__(self):
+        return iter(self.get_dataset())
+
+
+def test_a_hidden_dataset_asks_for_set_epoch(plain):
+    dataset = StreamingDataset(plain, shuffle=True)
+    loader = DataLoader(FromFunction(lambda: dataset), 4, num_workers=2)
+    with pytest.raises(UsageError, match="set_epoch"):
+        list(loader)
+    dataset.set_epoch(3)
+    assert batch_ids(loader) == batch_ids(DataLoader(dataset, 4))
+
+
+def test_a_dataset_built_in_a_worker_needs_the_batch_size(plain):
+    def loader(**options):
+        return DataLoader(
+            FromFunction(lambda: StreamingDataset(plain, **options)), 4, num_workers=2
+        )
+
+    assert ids(loader(batch_size=4)) == list(range(103))
+    with pytest.raises(ConfigError, match="batch_size"):
+        list(loader())
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_map_style_use(packed, method):
+    subset = Subset(StreamingDataset(packed), [3999, 5, 1234, 6])
+    loader = DataLoader(subset, 2, num_workers=2, multiprocessing_context=method)
+    assert batch_ids(loader) == [[3999, 5], [1234, 6]]

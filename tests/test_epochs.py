@@ -1,0 +1,110 @@
+"""Which epoch a pass is."""
+
+import itertools
+import random
+import time
+
+import pytest
+from shmstream import StreamingDataLoader, StreamingDataset
+from shmstream.errors import UsageError
+from support import batch_ids
+from torch.utils.data import DataLoader
+
+
+def unchanged(sample):
+    return sample
+
+
+def lag_behind(worker):
+    time.sleep(0.2 * worker)
+
+
+WORKERS = {"num_workers": 2, "worker_init_fn": lag_behind}
+PERSISTENT = WORKERS | {"persistent_workers": True}
+STOCK = {"alone": {}, "workers": WORKERS, "persistent": PERSISTENT}
+OURS = {
+    "native": (None, {}),
+    "python": (unchanged, {}),
+    "python-persistent": (unchanged, PERSISTENT),
+}
+
+
+@pytest.fixture
+def epoch(plain):
+    def epoch(number, batch_size=10):
+        dataset = StreamingDataset(plain, shuffle=True)
+        dataset.set_epoch(number)
+        return batch_ids(DataLoader(dataset, batch_size))
+
+    return epoch
+
+
+@pytest.fixture(params=STOCK)
+def stock(request, plain):
+    return DataLoader(StreamingDataset(plain, shuffle=True), 10, **STOCK[request.param])
+
+
+@pytest.fixture(params=OURS)
+def ours(request, plain):
+    transform, options = OURS[request.param]
+    dataset = StreamingDataset(plain, shuffle=True, transform=transform)
+    return StreamingDataLoader(dataset, 10, **options)
+
+
+def test_abandoned_passes_never_split_an_epoch(stock, epoch):
+    lengths = [0, 0, 1, None, 0, 3, None, *random.Random(0).choices([0, 0, 1, 2], k=5), None]
+    for number, length in enumerate(lengths):
+        assert batch_ids(itertools.islice(iter(stock), length)) == epoch(number)[:length]
+
+
+def test_a_new_loader_continues_the_count(plain, epoch):
+    dataset = StreamingDataset(plain, shuffle=True)
+    loaders = [DataLoader(dataset, 10, num_workers=2), StreamingDataLoader(dataset, 10)]
+    for number, loader in enumerate([*loaders, DataLoader(dataset, 10)]):
+        assert batch_ids(loader) == epoch(number)
+
+
+def test_two_open_passes_keep_their_own_epochs(plain, epoch):
+    dataset = StreamingDataset(plain, shuffle=True)
+    first, second = (iter(DataLoader(dataset, 10, **WORKERS)) for _ in "ab")
+    assert (batch_ids(second), batch_ids(first)) == (epoch(1), epoch(0))
+
+
+def check_changing_an_open_pass(loader, epoch):
+    opened = iter(loader)
+    next(opened)
+    loader.dataset.set_epoch(5)
+    with pytest.raises(UsageError, match=r"set_epoch\(5\).*epoch 0"):
+        next(opened)
+    opened = iter(loader)
+    assert batch_ids(itertools.islice(opened, len(loader))) == epoch(5)
+    # After the last batch there is nothing left to change.
+    loader.dataset.set_epoch(9)
+    assert list(opened) == []
+    assert (batch_ids(loader), batch_ids(loader)) == (epoch(9), epoch(10))
+
+
+def test_changing_an_open_pass_of_a_stock_loader_raises(stock, epoch):
+    check_changing_an_open_pass(stock, epoch)
+
+
+def test_changing_an_open_pass_of_our_loader_raises(ours, epoch):
+    check_changing_an_open_pass(ours, epoch)
+
+
+def test_our_loader_does_not_count_a_bare_iter_or_a_peek(ours, epoch):
+    iter(ours)
+    assert batch_ids([next(iter(ours))]) == epoch(0)[:1]
+    assert batch_ids(itertools.islice(ours, 2)) == epoch(0)[:2]
+    assert batch_ids(ours) == epoch(1)
+
+
+def test_our_loader_reads_the_epoch_at_the_first_batch(ours, epoch):
+    opened = iter(ours)
+    ours.set_epoch(3)
+    assert batch_ids(opened) == epoch(3)
+
+
+def test_an_epoch_of_one_batch_counts(plain, epoch):
+    loader = StreamingDataLoader(StreamingDataset(plain, shuffle=True), 200)
+    assert [batch_ids([next(iter(loader))]) for _ in "ab"] == [epoch(0, 200), epoch(1, 200)]

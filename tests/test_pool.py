@@ -1,0 +1,197 @@
+"""Decoded shards: once per node, within the budget, and never at the mercy of another process."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from shmstream import StreamingDataLoader, StreamingDataset
+from support import decodes, ids, leftovers, regions, wait_until, write, write_numbered
+from torch.utils.data import DataLoader
+
+SHARDS = 40
+EVERY_ID = list(range(4000))
+
+
+def bytes_in(root):
+    return sum(region["bytes"] for region in regions() if Path(region["path"]).is_relative_to(root))
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def test_workers_epochs_and_datasets_share_one_decode(packed):
+    train, other = StreamingDataset(packed, shuffle=True), StreamingDataset(packed)
+    for _ in range(2):
+        assert sorted(ids(DataLoader(train, 16, num_workers=4))) == EVERY_ID
+    assert ids(StreamingDataLoader(other, 16)) == EVERY_ID
+    assert decodes() == SHARDS
+
+
+def test_uncompressed_shards_are_not_copied(plain, cache_dir):
+    dataset = StreamingDataset(plain)
+    assert len(list(dataset)) == 103
+    assert (decodes(), leftovers(cache_dir)) == (0, [])
+
+
+def test_a_dataset_far_larger_than_the_budget_needs_no_disk(tmp_path, shm_dir):
+    directory = write_numbered(tmp_path / "d", 8000, 20, width=256, compression="zstd")
+    limit = 70 * 24 * 1024
+    options = {"num_canonical_nodes": 2, "shm_limit": limit, "cache_limit": 0}
+    dataset = StreamingDataset(directory, shuffle=True, **options)
+    seen = []
+    for batch in StreamingDataLoader(dataset, 10, prefetch_factor=4):
+        seen += ids([batch])
+        assert len(seen) % 200 or bytes_in(shm_dir) <= limit + 4096
+    assert sorted(seen) == list(range(8000))
+    assert decodes() == 400
+
+
+@pytest.mark.parametrize("shm_limit", [0, 300_000])
+def test_a_working_set_beyond_the_budget_spills(packed, shm_dir, cache_dir, shm_limit):
+    dataset = StreamingDataset(packed, shuffle=True, shm_limit=shm_limit)
+    assert sorted(ids(StreamingDataLoader(dataset, 16))) == EVERY_ID
+    assert bytes_in(shm_dir) <= shm_limit + 4096 < bytes_in(cache_dir)
+    assert decodes() == SHARDS
+
+
+class Overriding(StreamingDataset):
+    def get_item(self, sample_id):
+        return super().get_item(sample_id)
+
+
+@pytest.mark.parametrize("kind", [StreamingDataset, Overriding])
+@pytest.mark.parametrize("shm_limit", [0, 1_000_000])
+def test_with_no_room_anywhere_there_is_no_cliff(packed, kind, shm_limit):
+    expected = ids(StreamingDataLoader(StreamingDataset(packed, shuffle=True, job_id="other"), 16))
+    dataset = kind(packed, shuffle=True, shm_limit=shm_limit, cache_limit=0)
+    stored = sum(path.stat().st_size for path in packed.glob("*/*.zstd"))
+    before = bytes_read()
+    assert ids(StreamingDataLoader(dataset, 16)) == expected
+    assert bytes_read() - before < 2 * stored
+
+
+def test_roots_that_cannot_be_used(packed, monkeypatch):
+    for name in ("SHMSTREAM_SHM_DIR", "SHMSTREAM_CACHE_DIR"):
+        monkeypatch.setenv(name, "/proc/nowhere")
+    assert (
+        sorted(ids(DataLoader(StreamingDataset(packed, shuffle=True), 64, num_workers=2)))
+        == EVERY_ID
+    )
+
+
+def test_regions_unlinked_under_a_live_job(packed, shm_dir, cache_dir):
+    batches = iter(StreamingDataLoader(StreamingDataset(packed), 10, prefetch_factor=2))
+    first = ids([next(batches)])
+    wait_until(lambda: subprocess.run(["rm", "-rf", *shm_dir.iterdir(), cache_dir]).returncode == 0)
+    assert first + ids(batches) == EVERY_ID
+
+
+READ_EPOCH = """
+    import json, sys
+    from shmstream import StreamingDataLoader, StreamingDataset
+    from support import ids, regions
+
+    dataset = StreamingDataset(sys.argv[1], shuffle=True, **json.loads(sys.argv[2]))
+    assert sorted(ids(StreamingDataLoader(dataset, 64))) == list(range(dataset.size))
+    print(json.dumps(regions()))
+"""
+
+
+@pytest.mark.parametrize("options", [{}, {"shm_limit": "1gb"}])
+def test_a_small_shared_memory_is_never_filled(packed, run, shm_dir, options):
+    script = f'mount -t tmpfs -o size=1m tmpfs {shm_dir} && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("cannot mount a tmpfs")
+    memory, disk = json.loads(run(READ_EPOCH, packed, json.dumps(options), prefix=prefix))
+    assert 0 < memory["bytes"] < 0.9 * 2**20
+    assert memory["decodes"] + disk["decodes"] == SHARDS
+
+
+@pytest.fixture
+def cgroup():
+    """A memory cgroup of 700 MB below this process's own, as a command prefix."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("memory", ""):
+            break
+    group = Path(f"/sys/fs/cgroup/{controllers}{path}/shmstream-test-{os.getpid()}")
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("cannot create a cgroup")
+    try:
+        limit = group / ("memory.limit_in_bytes" if controllers else "memory.max")
+        if not limit.exists():
+            pytest.skip("the memory controller is not delegated")
+        limit.write_text(str(700 << 20))
+        yield ["sh", "-c", f'echo $$ > {group}/cgroup.procs && exec "$@"', "sh"]
+    finally:
+        wait_until(lambda: not (group / "cgroup.procs").read_text())
+        group.rmdir()
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_limit": 0}], ids=["spill", "extracts"])
+def test_the_default_budget_is_safe_under_a_cgroup_limit(cgroup, tmp_path, run, options):
+    count = 800 if options else 1000
+    directory = write_numbered(tmp_path / "d", count, 8, width=1 << 18, compression="snappy")
+    program = READ_EPOCH.replace("dataset, 64", "dataset, 4")
+    memory, _ = json.loads(run(program, directory, json.dumps(options), prefix=cgroup))
+    assert 0 < memory["bytes"] < 250 << 20
+
+
+@pytest.fixture(scope="module")
+def slow(tmp_path_factory):
+    """One shard that takes a while to decode."""
+    chance = random.Random(0)
+    samples = ({"x": chance.randbytes(20_000).hex(), "id": number} for number in range(200))
+    columns = {"id": "int", "x": "str"}
+    return write(tmp_path_factory.mktemp("slow"), columns, samples, compression="bz2:1")
+
+
+def start_decoding(start, slow, shm_dir):
+    """A process that is stopped while it holds the claim on the shard."""
+    program = """
+        import sys
+        from shmstream import StreamingDataset
+
+        print(StreamingDataset(sys.argv[1], job_id="shared")[7]["id"])
+    """
+    process = start(program, slow)
+    wait_until(lambda: list(shm_dir.glob("*/shared-*/*-*-*")))
+    process.send_signal(signal.SIGSTOP)
+    return process
+
+
+@pytest.mark.parametrize("fate", ["killed", "stopped"])
+def test_a_decode_is_taken_over(start, slow, shm_dir, fate):
+    other = start_decoding(start, slow, shm_dir)
+    dataset = StreamingDataset(slow, job_id="shared")
+    if fate == "killed":
+        threading.Timer(0.3, other.kill).start()
+    assert [sample["id"] for sample in dataset] == list(range(200))
+    if fate == "stopped":
+        other.send_signal(signal.SIGCONT)
+        assert other.communicate()[0] == "7\n"
+
+
+@pytest.mark.parametrize("read", [lambda dataset: dataset[0], list], ids=["index", "iterate"])
+def test_waiting_answers_a_signal(start, slow, shm_dir, read):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    start_decoding(start, slow, shm_dir)
+    dataset = StreamingDataset(slow, job_id="shared")
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    with pytest.raises(KeyboardInterrupt):
+        read(dataset)
+    signal.signal(signal.SIGUSR1, previous)
+    # It gave up while the other process still had the claim.
+    assert decodes() == 0
