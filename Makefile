@@ -19,7 +19,7 @@ test-oldest: env-oldest
 		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py
 
 bench: env-bench
-	$(ENVS)/bench/bin/python -m pytest benches -rs $(ARGS)
+	$(ENVS)/bench/bin/python -m pytest benches -vs -rs $(ARGS)
 
 # Rewrites tests/fixtures with MosaicML's writer, and has its reader check shmstream's output.
 fixtures: env-bench

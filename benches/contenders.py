@@ -39,9 +39,7 @@ def _mosaic(workload, path, workers):
     from streaming import StreamingDataset
 
     dataset = StreamingDataset(local=path, shuffle=True, batch_size=workload.batch_size)
-    return DataLoader(
-        dataset, workload.batch_size, num_workers=workers, persistent_workers=workers > 0
-    )
+    return DataLoader(dataset, workload.batch_size, num_workers=workers)
 
 
 def _litdata(workload, path, is_tokens, **options):
@@ -67,7 +65,7 @@ def _free(workload, _path):
     return DataLoader(_FreeSamples(workload), batch_size=workload.batch_size)
 
 
-_PROCESSES = {"num_workers": 2, "persistent_workers": True}
+_PROCESSES = {"num_workers": 2}
 _LITDATA_MODES = {
     "0-workers": {},
     "2-workers": _PROCESSES | {"ipc_backend": "shm"},

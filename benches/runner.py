@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -34,50 +35,52 @@ class _Rounds:
         self._scratch = scratch
         self._path = None
         self._loader = None
+        self._opened = None
         self._batches = None
-
-    def prepare(self):
-        """The peers decompress beside their source, so they read a directory of links to it."""
-        if self._path is None or self._workload.is_cold:
-            self._loader = None
-            gc.collect()
-            if self._path is not None:
-                shutil.rmtree(self._path)
-            self._path = tempfile.mkdtemp(dir=self._scratch)
-            for file in self._source.iterdir():
-                os.link(file, Path(self._path, file.name))
 
     def warm_up(self):
         """Reads the files into the page cache, sizes the rounds, and returns their samples."""
         for file in self._source.iterdir():
             file.read_bytes()
         self.prepare()
-        self._batches = None
         seconds = COLD_ROUND_SECONDS if self._workload.is_cold else ROUND_SECONDS
-        deadline = None
+        deadline = time.perf_counter() + seconds
         counts = []
-        for batch in self._open():
+        for batch in self._opened or self._open():
             counts.append(_touch(batch))
-            deadline = deadline or time.perf_counter() + seconds
             if time.perf_counter() > deadline:
                 self._batches = len(counts)
                 break
         return sum(counts)
 
+    def prepare(self):
+        """What comes before the clock starts."""
+        self._opened = None
+        if self._path is None or self._workload.is_cold:
+            self._loader = None
+            gc.collect()
+            if self._path is not None:
+                shutil.rmtree(self._path)
+            # The peers decompress beside their source, so they read a directory of links to it.
+            self._path = tempfile.mkdtemp(dir=self._scratch)
+            for file in self._source.iterdir():
+                os.link(file, Path(self._path, file.name))
+        # The peers take up to seconds to start workers, which a long epoch would hide.
+        if self._contender.library != "shmstream" and not self._workload.is_cold:
+            self._opened = self._open()
+            next(self._opened)
+
     def run(self):
-        samples = 0
-        for number, batch in enumerate(self._open(), 1):
-            samples += _touch(batch)
-            if number == self._batches:
-                break
-        return samples
+        return sum(map(_touch, itertools.islice(self._opened or self._open(), self._batches)))
 
     def _open(self):
         if self._loader is None:
             self._loader = self._contender.make_loader(self._workload, self._path)
         # LitData would otherwise resume a pass that was cut short.
         getattr(self._loader.dataset, "reset_state_dict", lambda: None)()
-        return self._loader
+        # Kept, so that stopping a pass that was cut short is not timed.
+        self._opened = (batch for batch in self._loader)
+        return self._opened
 
 
 def _touch(batch):

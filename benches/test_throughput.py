@@ -26,3 +26,4 @@ def test_throughput(benchmark, rates, workload, contender):
     rate = samples / benchmark.stats.stats.median
     benchmark.extra_info["samples_per_second"] = rate
     rates.setdefault(workload.title, {})[contender.title] = rate
+    print(f"{rate:,.0f} samples/s", end=" ")
