@@ -50,7 +50,9 @@ def encode_png(image: "Image") -> bytes:
 
 def encode_jpeg(image: Any) -> bytes:
     """An image that is still what its JPEG file holds is copied, to lose no quality."""
-    if image.format == "JPEG" and (original := _original_file(image)) is not None:
+    # Many cameras write JPEG files that Pillow calls MPO.
+    is_jpeg = image.format in ("JPEG", "MPO") and image.tell() == 0
+    if is_jpeg and (original := _original_file(image)) is not None:
         # Pending tiles mean that the pixels were never loaded, and so never changed.
         if image.tile and not image.decoderconfig:
             return original

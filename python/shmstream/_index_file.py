@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ class IndexDraft:
         self._directory = directory
         self._path = directory / UNFINISHED_NAME
         self._file = self._path.open("ab", buffering=0)
+        _OPEN_DRAFTS.add(self)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             is_ours = os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
@@ -76,3 +78,15 @@ class IndexDraft:
     def abandon(self) -> None:
         """Leaves the marker, so that `merge_index` does not take the directory for an empty one."""
         self._file.close()
+
+
+_OPEN_DRAFTS: "weakref.WeakSet[IndexDraft]" = weakref.WeakSet()
+
+
+def _abandon_inherited_drafts() -> None:
+    """A child's copy of the descriptor would keep the lock after the writer has died."""
+    for draft in _OPEN_DRAFTS:
+        draft.abandon()
+
+
+os.register_at_fork(after_in_child=_abandon_inherited_drafts)

@@ -17,6 +17,9 @@ class Mailbox:
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (multiprocessing.reduction.DupFd(self._descriptor),)
 
+    def __deepcopy__(self, _memo: object) -> "Mailbox":
+        return self
+
     def write(self, message: object) -> None:
         os.pwrite(self._descriptor, json.dumps(message).encode(), 0)
 

@@ -8,12 +8,10 @@ own has been abandoned, and then nothing that it produces is delivered.
 import multiprocessing.context
 import os
 import threading
-import types
 import weakref
-from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from shmstream import _dataloader, _native
 from shmstream._identity import Job, Ranks, resolve_job, resolve_ranks
@@ -21,9 +19,8 @@ from shmstream._mailbox import Mailbox
 from shmstream._shards import Shards
 from shmstream.errors import ConfigError, ShmStreamError, UsageError
 
-# How far inside a DataLoader's dataset to look for ours, and the longest list to look through.
-_SEARCH_DEPTH = 8
-_SEARCH_WIDTH = 10_000
+# How many objects to look at inside a DataLoader's dataset, in search of ours.
+_SEARCH_LIMIT = 100_000
 
 
 class Start(NamedTuple):
@@ -35,6 +32,8 @@ class Start(NamedTuple):
     loader: _dataloader.Loader | None
     # False if the rank cannot see that this dataset is being read, and so does not count passes.
     is_epoch_known: bool = True
+    # How often a wrapper has read the dataset before, in this pass of the worker.
+    rounds: int = 0
 
 
 class Refusable(Protocol):
@@ -57,12 +56,14 @@ class Passes:
         self._open: weakref.WeakKeyDictionary[Refusable, int] = weakref.WeakKeyDictionary()
         self._is_set_here = False
         self._worker_pass: object = None
+        self._rounds = 0
         _LIVE.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         is_spawning = multiprocessing.context.get_spawning_popen() is not None
         handover = _Handover.current() if is_spawning else None
-        ticket = None if handover is None else handover.ticket_for(self)
+        # A copy that a worker makes stays on that worker's pass.
+        ticket = self._ticket if handover is None else handover.ticket_for(self)
         return vars(self) | {"_ticket": ticket, "_open": None, "_worker_pass": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,11 +107,13 @@ class Passes:
         elif self._ticket is not None:
             epoch, batch_size, is_known = self._ticket.read("pass")
             previous, self._worker_pass = self._worker_pass, _dataloader.worker_pass()
+            is_again = previous is not None and previous is self._worker_pass
+            self._rounds = self._rounds + 1 if is_again else 0
             # A wrapper may go round several times in one pass of the loader, or set the epoch.
-            if self._is_set_here or (previous is not None and previous is self._worker_pass):
+            if is_again or self._is_set_here:
                 epoch, is_known = self.upcoming, True
             loader = _dataloader.Loader(worker.dataset, batch_size)
-            start = start._replace(epoch=epoch, loader=loader, is_epoch_known=is_known)
+            start = Start(epoch, start.ranks, start.job, loader, is_known, self._rounds)
         self.upcoming = start.epoch + 1
         self._is_set_here = False
         return start
@@ -168,38 +171,31 @@ class _Handover:
             message["ranks"] = passes.ranks()
         except ShmStreamError as error:
             return message | {"error": str(error)}
-        if is_inside and self._workers.makes_passes:
+        if is_counted := is_inside and self._workers.makes_passes:
             passes.upcoming += 1
             passes.watch(self, epoch)
-        is_known = is_inside or passes._was_ever_set
+        is_known = is_counted or passes._was_ever_set
         return message | {"pass": (epoch, self._workers.loader.batch_size, is_known)}
 
 
 def _find_passes(dataset: object) -> set[Passes]:
-    """Those of the streaming datasets that `dataset` is, or holds in attributes and containers."""
+    """Those of the streaming datasets that `dataset` is, or holds in datasets and containers.
+
+    Other objects are not entered: a reference to a data module does not mean that its data is read.
+    """
     found: set[Passes] = set()
     seen: set[int] = set()
-    level = [dataset]
-    for _ in range(_SEARCH_DEPTH):
-        fresh = {id(item): item for item in level if id(item) not in seen}
-        seen.update(fresh)
-        level = []
-        for item in fresh.values():
-            parts = list(_parts_of(item))
-            own = [part for part in parts if isinstance(part, Passes)]
-            found.update(own)
-            level += [] if own else parts
+    queue = [dataset]
+    for item in queue:
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        parts = getattr(item, "__dict__", None) if isinstance(item, Dataset) else item
+        if isinstance(item, Passes):
+            found.add(item)
+        elif isinstance(parts, dict | list | tuple) and len(queue) + len(parts) <= _SEARCH_LIMIT:
+            queue += parts.values() if isinstance(parts, dict) else parts
     return found
-
-
-def _parts_of(item: object) -> Iterable[object]:
-    if isinstance(item, dict | list | tuple):
-        parts = item.values() if isinstance(item, dict) else item
-        return parts if len(parts) <= _SEARCH_WIDTH else ()
-    if callable(item) or isinstance(item, types.ModuleType):
-        return ()
-    attributes: dict[str, object] = getattr(item, "__dict__", {})
-    return attributes.values()
 
 
 _LIVE: "weakref.WeakSet[Passes]" = weakref.WeakSet()

@@ -152,8 +152,9 @@ class StreamingDataset(IterableDataset[Any]):
         hooks = ("__getitem__", "get_item", "__iter__")
         return self.__transform is not None or any(map(self._overrides, hooks))
 
-    def _rank_len(self, batch_size: int) -> int:
+    def _rank_len(self, batch_size: int, of_last_rank: bool = False) -> int:
         rank, world_size, _ = self._passes.ranks()
+        rank = world_size - 1 if of_last_rank else rank
         return self._passes.shards.reader.rank_len(self.tail, rank, world_size, batch_size)
 
     def _batch_size(self, of_loader: int | None) -> int:
@@ -190,6 +191,8 @@ class StreamingDataset(IterableDataset[Any]):
         is_unbatched = loader is not None and loader.batch_size is None and loader.dataset is self
         shuffle = "global" if self.shuffle_algo == "naive" else "windows"
         lanes = min(max(16, -(-start.ranks.world_size // 8)), _MAX_LANES) if self.shuffle else 1
+        turn_len = 1 if is_unbatched and not self._overrides("__iter__") else batch_size
+        turns = -(-self._rank_len(batch_size) // turn_len) if start.rounds else 0
         return Plan(
             shuffle=shuffle if self.shuffle else "off",
             block_size=self.shuffle_block_size,
@@ -198,9 +201,10 @@ class StreamingDataset(IterableDataset[Any]):
             lanes=self.num_canonical_nodes or lanes,
             tail=self.tail,
             batch_size=batch_size,
-            worker=worker,
+            # Workers go on taking turns where the last round ended, so none runs ahead or idle.
+            worker=(worker - start.rounds * turns) % workers,
             workers=workers,
-            turn_len=1 if is_unbatched and not self._overrides("__iter__") else batch_size,
+            turn_len=turn_len,
             **start.ranks._asdict(),
         )
 

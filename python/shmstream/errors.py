@@ -45,5 +45,9 @@ class CollateError(ShmStreamError, RuntimeError, TypeError):
     """A column's values cannot be stacked. `default_collate` raises either built-in type."""
 
 
+class AllocationError(ShmStreamError, MemoryError):
+    """A batch or a shard does not fit in memory."""
+
+
 class MissingPackageError(ShmStreamError, ImportError):
     """An optional package is needed."""

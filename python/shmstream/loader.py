@@ -1,5 +1,6 @@
 """The loader."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -8,9 +9,17 @@ from torch.utils.data import DataLoader, default_collate
 
 from shmstream import _arguments, _dataloader
 from shmstream.dataset import StreamingDataset
-from shmstream.errors import ConfigError
+from shmstream.errors import ConfigError, UsageError
 
-_MAX_PREFETCH = 4096
+_MAX_DEPTH = 4096
+
+
+def _shared_with_stock(name: str) -> Any:
+    """An attribute that behaves as `DataLoader`'s does, also when it is assigned to."""
+    return property(
+        lambda self: getattr(self._stock, name),
+        lambda self, value: setattr(self._stock, name, value),
+    )
 
 
 class StreamingDataLoader:
@@ -29,6 +38,13 @@ class StreamingDataLoader:
         prefetch_factor: How many batches to keep ready. By default it suits their size.
         options: The other arguments of `DataLoader`.
     """
+
+    dataset: StreamingDataset = _shared_with_stock("dataset")
+    batch_size: int | None = _shared_with_stock("batch_size")
+    num_workers: int = _shared_with_stock("num_workers")
+    collate_fn: Callable[[Any], Any] = _shared_with_stock("collate_fn")
+    pin_memory: bool = _shared_with_stock("pin_memory")
+    drop_last: bool = _shared_with_stock("drop_last")
 
     def __init__(
         self,
@@ -56,25 +72,19 @@ class StreamingDataLoader:
             )
         if batch_size is ...:  # type: ignore[comparison-overlap]
             batch_size = dataset.batch_size or 1
-        self.dataset = dataset
-        self.batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
-        self.num_workers = _arguments.integer("num_workers", num_workers, 0)
-        self.collate_fn = collate_fn
-        self.pin_memory = pin_memory
-        self.drop_last = drop_last
-        self.prefetch_factor = _arguments.optional_integer(
-            "prefetch_factor", prefetch_factor, 1, _MAX_PREFETCH
-        )
-        dataset._batch_size(self.batch_size)
+        batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
+        dataset._batch_size(batch_size)
+        self._depth = _arguments.optional_integer("prefetch_factor", prefetch_factor, 1, _MAX_DEPTH)
+        self._stock_passes = 0
         try:
             self._stock = DataLoader(
                 dataset,
-                self.batch_size,
-                num_workers=self.num_workers,
+                batch_size,
+                num_workers=_arguments.integer("num_workers", num_workers, 0),
                 collate_fn=collate_fn,
                 pin_memory=pin_memory,
                 drop_last=drop_last,
-                prefetch_factor=self.prefetch_factor if num_workers else None,
+                prefetch_factor=self._depth if num_workers else None,
                 **options,
             )
         except ValueError as error:
@@ -94,17 +104,38 @@ class StreamingDataLoader:
     def _start(self) -> Iterator[Any]:
         if (
             self.batch_size is None
-            or self.collate_fn not in (None, default_collate)
+            or self.collate_fn is not default_collate
             or self.dataset._runs_python_per_sample()
         ):
-            return iter(self._stock)
+            return self._start_stock()
         batches = self.dataset._read(
-            lambda reader, plan: reader.read_batches(plan, self.drop_last, self.prefetch_factor),
+            lambda reader, plan: reader.read_batches(plan, self.drop_last, self._depth),
             _dataloader.Loader(self.dataset, self.batch_size),
         )
         if self.pin_memory and torch.cuda.is_available():
             return map(_dataloader.pin_memory, batches)
         return batches
+
+    def _start_stock(self) -> Iterator[Any]:
+        batches = iter(self._stock)
+        if not self._stock.persistent_workers:
+            return batches
+        self._stock_passes += 1
+        number = self._stock_passes
+
+        # Persistent workers have one iterator, which a later pass starts again.
+        def next_batch(_: None) -> Any:
+            if number != self._stock_passes:
+                raise UsageError("a later pass has taken over the loader's persistent workers")
+            return next(batches)
+
+        return map(next_batch, itertools.repeat(None))
+
+    def _is_single_step(self) -> bool:
+        """The same on every rank, even if `tail="exact"` makes their lengths differ."""
+        batch_size = self.batch_size or 1
+        shortest = self.dataset._rank_len(self.dataset._batch_size(self.batch_size), True)
+        return shortest < 2 * batch_size if self.drop_last else shortest <= batch_size
 
 
 class _Pass:
@@ -136,7 +167,7 @@ class _Pass:
         finally:
             passes.upcoming = self._epoch
             # A loop that counts its steps would never ask for a second batch.
-            if self._batches is not None and len(self._loader) <= 1:
+            if self._batches is not None and self._loader._is_single_step():
                 self._count()
 
     def _count(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,15 +44,20 @@ def merge_index(
 
 
 def _indexes_below(directory: Path, visited: set[Path]) -> list[Path]:
-    """It does not look below an index, which already covers what was merged into it."""
+    """The topmost ones. An index that was merged earlier must cover everything below it."""
     indexes = []
     for part in sorted(directory.iterdir(), key=_natural_order):
-        if part.name.startswith(".") or not part.is_dir() or part.resolve() in visited:
+        if part.name.startswith("."):
+            continue
+        # Unlike `is_dir`, this raises for a link to a disk that is not mounted.
+        if not stat.S_ISDIR(part.stat().st_mode) or part.resolve() in visited:
             continue
         visited.add(part.resolve())
         names = os.listdir(part)
+        deeper = _indexes_below(part, visited)
         if _index_file.NAME in names:
             indexes.append(part / _index_file.NAME)
+            _check_covers(indexes[-1], deeper)
         elif _index_file.UNFINISHED_NAME in names or any(
             map(_index_file.SHARD_NAME.fullmatch, names)
         ):
@@ -60,8 +66,18 @@ def _indexes_below(directory: Path, visited: set[Path]) -> list[Path]:
                 "Write that part again, or remove it."
             )
         else:
-            indexes += _indexes_below(part, visited)
+            indexes += deeper
     return indexes
+
+
+def _check_covers(index: Path, deeper: list[Path]) -> None:
+    def files(path: Path) -> set[str]:
+        return {json.dumps(s["raw_data"], sort_keys=True) for s in _shards_of(path, index.parent)}
+
+    listed = files(index) if deeper else set()
+    for other in deeper:
+        if not files(other) <= listed:
+            raise CorruptDataError(f"{index} does not list what {other} does: delete it first")
 
 
 def _natural_order(path: Path) -> tuple[list[int | str], str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -69,11 +70,11 @@ class MDSWriter:
         self._entries: list[Future[dict[str, Any]]] = []
         self._samples = 0
         self._state = "open"
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Adds a sample, ignoring other keys. A `SampleError` leaves the writer usable."""
-        if self._state != "open":
-            raise UsageError(f"the writer to {self._directory} has {self._state}")
         values = []
         for name, encode in self._encoders:
             try:
@@ -81,29 +82,31 @@ class MDSWriter:
             except Exception as error:
                 problem = "it is missing" if isinstance(error, KeyError) else error
                 raise SampleError(f"sample {self._samples}, column {name!r}: {problem}") from error
-        try:
-            while not self._shard.push(values):
-                self._store_shard()
-        except ValueError as error:
-            raise SampleError(f"sample {self._samples}: {error}") from None
-        self._samples += 1
+        with self._own_lock():
+            self._check_open()
+            try:
+                while not self._shard.push(values):
+                    self._store_shard()
+            except ValueError as error:
+                raise SampleError(f"sample {self._samples}: {error}") from None
+            self._samples += 1
 
     def finish(self) -> None:
         """Stores the last shard, and then the index."""
-        if self._state == "finished":
-            return
-        if self._state == "failed":
-            raise UsageError(f"the writer to {self._directory} has failed")
-        try:
-            if self._shard.samples:
-                self._store_shard()
-            entries = [entry.result() for entry in self._entries]
-            with _index_file.storage_errors(f"write the index in {self._directory}"):
-                self._draft.publish(entries)
-        except BaseException:
-            self._close("failed")
-            raise
-        self._close("finished")
+        with self._own_lock():
+            if self._state == "finished":
+                return
+            self._check_open()
+            try:
+                if self._shard.samples:
+                    self._store_shard()
+                entries = [entry.result() for entry in self._entries]
+                with _index_file.storage_errors(f"write the index in {self._directory}"):
+                    self._draft.publish(entries)
+            except BaseException:
+                self._close("failed")
+                raise
+            self._close("finished")
 
     def __enter__(self) -> Self:
         return self
@@ -118,6 +121,18 @@ class MDSWriter:
             self.finish()
         elif self._state == "open":
             self._close("failed")
+
+    def _own_lock(self) -> threading.Lock:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "a writer belongs to the process that created it: give each process its own "
+                "subdirectory, and call merge_index"
+            )
+        return self._lock
+
+    def _check_open(self) -> None:
+        if self._state != "open":
+            raise UsageError(f"the writer to {self._directory} has {self._state}")
 
     def _close(self, state: str) -> None:
         self._state = state

@@ -51,7 +51,7 @@ impl Arrays {
         array: &ArrayType,
         bytes: &[u8],
     ) -> PyResult<Bound<'py, PyAny>> {
-        assert_eq!(array.bytes(), Some(bytes.len()));
+        check_size(array, bytes.len())?;
         // SAFETY: with no data NumPy allocates the array's size, which is that of `bytes`.
         unsafe {
             let object = self.create(py, array, ptr::null_mut())?;
@@ -68,7 +68,7 @@ impl Arrays {
         array: &ArrayType,
         mut lease: Lease,
     ) -> PyResult<Bound<'py, PyAny>> {
-        assert_eq!(array.bytes(), Some(lease.len()));
+        check_size(array, lease.len())?;
         let data = lease.as_mut_ptr();
         let base = Bound::new(py, BufferLease { _lease: lease })?;
         // SAFETY: the memory has the array's size and does not move with its lease. The lease
@@ -90,14 +90,11 @@ impl Arrays {
         array: &ArrayType,
         data: *mut u8,
     ) -> PyResult<Bound<'py, PyAny>> {
-        if array.shape.iter().any(|&len| npy_intp::try_from(len).is_err()) {
-            return Err(PyValueError::new_err("an array is too long"));
-        }
         let descriptor = self.descriptors[array.dtype as usize].bind(py).clone();
         // Without data, any flag would ask for Fortran order.
         let flags = if data.is_null() { 0 } else { NPY_ARRAY_WRITEABLE };
-        // SAFETY: the shape is only read, and its lengths are valid as `npy_intp`. NumPy takes the
-        // descriptor's reference.
+        // SAFETY: the shape is only read, and NumPy refuses a length that is negative as
+        // `npy_intp`. It takes the descriptor's reference.
         unsafe {
             let object = PY_ARRAY_API.PyArray_NewFromDescr(
                 py,
@@ -112,5 +109,13 @@ impl Arrays {
             );
             Bound::from_owned_ptr_or_err(py, object)
         }
+    }
+}
+
+/// An empty array's other lengths can be anything, and may overflow once it is stacked.
+fn check_size(array: &ArrayType, bytes: usize) -> PyResult<()> {
+    match array.bytes() == Some(bytes) {
+        true => Ok(()),
+        false => Err(PyValueError::new_err("the array's shape is impossible")),
     }
 }

@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use shmstream_core::{Error, ErrorKind};
 
 pyo3::import_exception!(shmstream.errors, AccessError);
+pyo3::import_exception!(shmstream.errors, AllocationError);
 pyo3::import_exception!(shmstream.errors, ConfigError);
 pyo3::import_exception!(shmstream.errors, CorruptDataError);
 pyo3::import_exception!(shmstream.errors, NotFoundError);
@@ -20,6 +21,7 @@ pub fn to_python(error: Error) -> PyErr {
         ErrorKind::Corrupt => CorruptDataError::new_err(message),
         ErrorKind::Config => ConfigError::new_err(message),
         ErrorKind::OutOfRange => SampleIndexError::new_err(message),
+        ErrorKind::OutOfMemory => AllocationError::new_err(message),
         ErrorKind::Usage | ErrorKind::Interrupted => UsageError::new_err(message),
     }
 }

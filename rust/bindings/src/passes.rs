@@ -84,6 +84,8 @@ impl Pass {
 fn next_chunk(py: Python, slot: &mut Option<Ring<PendingBytes>>) -> PyResult<Option<Batch>> {
     let Some(ring) = slot else { return Ok(None) };
     loop {
+        // Also when nothing is pending: a consumer such as `list` never looks for signals.
+        py.check_signals()?;
         match ring.poll(&mut |len| PendingBytes::new(py, len))? {
             Poll::Ready(batch) => {
                 slot.take_if(|ring| ring.is_finished());
@@ -91,10 +93,7 @@ fn next_chunk(py: Python, slot: &mut Option<Ring<PendingBytes>>) -> PyResult<Opt
             }
             Poll::Failed(error) => return Err(to_python(error)),
             Poll::Finished => return Ok(None),
-            Poll::Pending => {
-                py.detach(|| ring.wait());
-                py.check_signals()?;
-            }
+            Poll::Pending => py.detach(|| ring.wait()),
         }
     }
 }

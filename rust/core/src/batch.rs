@@ -98,7 +98,7 @@ impl Rows {
             true => flaw,
             false => "it was truncated, or its disk failed, while it was being read".into(),
         };
-        catalog.blame(pick, Error::corrupt(&catalog.stored_path(pick.shard), flaw))
+        catalog.blame(pick, Error::corrupt(&self.shard(row).source.path, flaw))
     }
 
     fn check_intact(&self, catalog: &Catalog) -> Result<()> {
@@ -130,7 +130,7 @@ impl<T: Target> Batch<T> {
                 values.data = Data::Wanted;
                 continue;
             }
-            let mut lease = field.buffers.get().lease(values.bytes);
+            let mut lease = field.buffers.get().lease(values.bytes)?;
             let buffer = &mut *lease;
             for (row, cell) in values.cells.iter().enumerate() {
                 let copied =

@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, Weak};
 
+use crate::error::{Error, Result};
 use crate::sys::fork::Owned;
 use crate::sys::locked;
 
@@ -29,19 +30,19 @@ pub struct Lease {
 }
 
 impl BufferPool {
-    pub fn lease(self: &Arc<Self>, len: usize) -> Lease {
+    pub fn lease(self: &Arc<Self>, len: usize) -> Result<Lease> {
         let needed = len + ALIGNMENT;
         let is_pooled = len >= MIN_POOLED_BYTES;
-        let memory = if is_pooled {
-            let idle = locked(&self.idle).pop();
-            let fitting = idle.filter(|memory| (needed..4 * needed).contains(&memory.len()));
-            // The spare pages are free until touched, and let batches of varying size share buffers.
-            fitting.unwrap_or_else(|| vec![0; needed + needed / 4])
-        } else {
-            vec![0; needed]
+        let idle = if is_pooled { locked(&self.idle).pop() } else { None };
+        let memory = match idle.filter(|memory| (needed..4 * needed).contains(&memory.len())) {
+            Some(memory) => memory,
+            // Spare pages are free until touched, and let batches of varying size share buffers.
+            None => bytemuck::try_zeroed_vec(needed + if is_pooled { needed / 4 } else { 0 })
+                .map_err(|()| Error::out_of_memory(len as u64, "a column of one batch"))?,
         };
         let start = memory.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        Lease { memory, start, len, pool: is_pooled.then(|| Owned::new(Arc::downgrade(self))) }
+        let pool = is_pooled.then(|| Owned::new(Arc::downgrade(self)));
+        Ok(Lease { memory, start, len, pool })
     }
 }
 

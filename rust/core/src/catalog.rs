@@ -123,12 +123,6 @@ impl Catalog {
         self.stream_of(shard).directory.join(&*file.name)
     }
 
-    /// The file that stores a shard.
-    pub fn stored_path(&self, shard: u32) -> PathBuf {
-        let info = &self.shards[shard as usize];
-        self.path_of(shard, info.compressed.as_ref().map_or(&info.raw, |(_, file)| file))
-    }
-
     /// A hash of each stream's index.
     pub fn index_hashes(&self) -> Vec<u64> {
         self.streams.iter().map(|stream| stream.index_hash).collect()
@@ -139,7 +133,7 @@ impl Catalog {
         for (stream, &expected) in self.streams.iter().zip(index_hashes) {
             let path = stream.directory.join(stream.format.index_name());
             let is_same = stream.index_hash == expected
-                && (SourceFile::open(&path)?.version == stream.index_version
+                && (SourceFile::find(&path)?.version == stream.index_version
                     || xxhash_rust::xxh3::xxh3_64(&read_index(&path)?.0) == expected);
             if !is_same {
                 let path = path.display();
@@ -156,7 +150,7 @@ impl Catalog {
 }
 
 fn read_index(path: &Path) -> Result<(Vec<u8>, Version)> {
-    let source = SourceFile::open(path)?;
+    let source = SourceFile::find(path)?;
     if source.version.bytes > MAX_INDEX_BYTES {
         let problem = format_args!("{} is above the limit of 2 GiB for an index", path.display());
         return Err(Error::config(problem));

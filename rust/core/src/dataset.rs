@@ -48,10 +48,11 @@ impl Dataset {
         Ok(Self { catalog, projection, store: PerProcess::new() })
     }
 
-    /// Makes this process a member of the job, until the dataset and its passes are dropped.
+    /// Makes this process a member of the job, until the dataset and its passes are dropped, and
+    /// makes sure that later reads see today's files.
     pub fn join(&self, job: JobSettings) {
-        if self.store().is_ok_and(|store| store.job == job) {
-            return;
+        if let Some(store) = self.store().ok().filter(|store| store.job == job) {
+            return store.forget_replaced();
         }
         let store = Arc::new(Store::new(self.catalog.clone(), job));
         let _previous = locked(self.store.get()).replace(store);
@@ -76,7 +77,9 @@ impl Dataset {
         let plan = Plan::new(Order::new(&self.catalog.sizes(), settings), share);
         let chunk_len = match output {
             Output::Batches { .. } => share.batch_size,
-            _ => (CHUNK_BYTES / self.catalog.mean_sample_bytes()).clamp(1, MAX_CHUNK_LEN),
+            // Each chunk draws its whole step, so a large batch is cut into few.
+            _ => (CHUNK_BYTES / self.catalog.mean_sample_bytes())
+                .clamp(1, MAX_CHUNK_LEN.max(share.batch_size)),
         };
         let samples = match output {
             Output::Batches { drop_last: true } => plan.samples() / chunk_len * chunk_len,

@@ -18,6 +18,7 @@ pub enum Kind {
     Corrupt,
     Config,
     OutOfRange,
+    OutOfMemory,
     Usage,
     Interrupted,
 }
@@ -53,6 +54,10 @@ impl Error {
             _ => Kind::Io,
         };
         Self::new(kind, format_args!("cannot {action} {}: {cause}", path.display()))
+    }
+
+    pub fn out_of_memory(bytes: u64, purpose: impl Display) -> Self {
+        Self::new(Kind::OutOfMemory, format_args!("cannot allocate {bytes} bytes for {purpose}"))
     }
 
     pub fn check(interrupt: Interrupt) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The core of shmstream. Data moves one way through it:
 //!
-//! `source` → `pool` → `store` → `feed` → `batch` → `ring`
+//! `source` → `pool` → `loader` → `store` → `feed` → `batch` → `ring`
 //!
 //! `order` says which samples a feed reads, and `format` where they are in a shard.
 
@@ -13,6 +13,7 @@ mod error;
 pub mod feed;
 pub mod format;
 pub mod hash;
+mod loader;
 pub mod order;
 pub mod pool;
 pub mod projection;

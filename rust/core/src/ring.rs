@@ -4,8 +4,10 @@
 //! gathers too. It never takes work that could block, so it is always free to notice a signal.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -22,6 +24,7 @@ const MAX_DEPTH: u64 = 64;
 /// Extra threads get a slot each only while the ring stays below this.
 const MAX_RING_BYTES: u64 = 512 << 20;
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 enum Slot<T> {
     Queued { needs_loading: bool },
@@ -61,6 +64,8 @@ pub struct Ring<T> {
     shared: Arc<Shared<T>>,
     depth: u64,
     threads: Vec<JoinHandle<()>>,
+    /// Each thread holds a sender, so this is disconnected once they have all ended.
+    ended: Receiver<Infallible>,
     scout: Option<(thread::Thread, u64)>,
 }
 
@@ -77,20 +82,29 @@ impl<T: Target> Ring<T> {
         let state = Mutex::new(state);
         let shared =
             Arc::new(Shared { feed, cpus, state, work_arrived, work_finished, is_stopped });
-        let mut ring = Self { shared, depth, threads: Vec::new(), scout: None };
+        let (running, ended) = mpsc::channel();
+        let mut ring = Self { shared, depth, threads: Vec::new(), ended, scout: None };
         for _ in 0..chunks.min(depth).min(cpus as u64) {
-            ring.spawn("shmstream-ring", Shared::work)?;
+            ring.spawn("shmstream-ring", Shared::work, running.clone())?;
         }
         if ring.shared.feed.catalog().has_compression() {
-            let scout = ring.spawn("shmstream-scout", Shared::scout)?;
+            let scout = ring.spawn("shmstream-scout", Shared::scout, running)?;
             ring.scout = Some((scout, Scout::chunks_per_probe(&ring.shared.feed)));
         }
         Ok(ring)
     }
 
-    fn spawn(&mut self, name: &str, run: fn(&Shared<T>)) -> Result<thread::Thread> {
+    fn spawn(
+        &mut self,
+        name: &str,
+        run: fn(&Shared<T>),
+        running: Sender<Infallible>,
+    ) -> Result<thread::Thread> {
         let shared = self.shared.clone();
-        let handle = thread::Builder::new().name(name.into()).spawn(move || run(&shared));
+        let handle = thread::Builder::new().name(name.into()).spawn(move || {
+            run(&shared);
+            drop(running);
+        });
         let handle = handle.map_err(|cause| {
             Error::new(Kind::Io, format_args!("cannot start a thread: {cause}"))
         })?;
@@ -152,7 +166,7 @@ impl<T: Target> Ring<T> {
     }
 
     /// Gathers one chunk, or sleeps briefly, unless [`Ring::poll`] has something to do.
-    pub fn wait(&self) {
+    pub fn wait(&mut self) {
         let shared = &*self.shared;
         let mut state = locked(&shared.state);
         if matches!(state.slots.front(), None | Some(Slot::Ready(_)))
@@ -187,7 +201,10 @@ impl<T> Drop for Ring<T> {
         drop(locked(&self.shared.state));
         self.shared.work_arrived.notify_all();
         self.scout.iter().for_each(|(scout, _)| scout.unpark());
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        // A thread that is stuck on a stalled file system is left to end by itself.
+        if self.ended.recv_timeout(STOP_PATIENCE) == Err(RecvTimeoutError::Disconnected) {
+            self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        }
     }
 }
 

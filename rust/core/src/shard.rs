@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use crate::error::Error;
 use crate::format::{Flaw, Format};
+use crate::source::SourceFile;
 use crate::sys::mapping::Bytes;
 
 pub struct Shard {
     pub bytes: Bytes,
+    pub source: SourceFile,
     pub format: &'static dyn Format,
     pub schema: u32,
     pub residence: Residence,
@@ -27,13 +30,14 @@ pub enum Residence {
 impl Shard {
     pub fn new(
         bytes: Bytes,
+        source: SourceFile,
         format: &'static dyn Format,
         schema: u32,
         samples: u32,
         residence: Residence,
-    ) -> Result<Self, Flaw> {
-        format.check(&bytes, samples)?;
-        Ok(Self { bytes, format, schema, residence, samples, kept: None })
+    ) -> crate::Result<Self> {
+        format.check(&bytes, samples).map_err(|flaw| Error::corrupt(&source.path, flaw))?;
+        Ok(Self { bytes, source, format, schema, residence, samples, kept: None })
     }
 
     /// A copy of only the samples at `indices`, which ascend. `None` if one of them is damaged.
@@ -41,12 +45,13 @@ impl Shard {
         let (mut bytes, mut kept) = (Vec::new(), Vec::new());
         for index in indices {
             let (record, at) = (self.record(index).ok()?, bytes.len());
+            bytes.try_reserve(record.len()).ok()?;
             bytes.resize(at + record.len(), 0);
             self.bytes.copy(record.start, &mut bytes[at..])?;
             kept.push((index, u32::try_from(bytes.len()).ok()?));
         }
         bytes.shrink_to_fit();
-        Some(Self { bytes: bytes.into(), kept: Some(kept), ..*self })
+        Some(Self { bytes: bytes.into(), source: self.source.clone(), kept: Some(kept), ..*self })
     }
 
     pub fn is_whole(&self) -> bool {

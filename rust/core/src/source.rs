@@ -1,10 +1,11 @@
 //! A dataset's files. They are only ever opened for reading.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
@@ -27,37 +28,45 @@ pub struct Version {
     changed: (i64, i64),
 }
 
+impl Version {
+    fn of(metadata: Metadata) -> io::Result<Self> {
+        if !metadata.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let changed = (metadata.ctime(), metadata.ctime_nsec());
+        Ok(Self { bytes: metadata.len(), inode: metadata.ino(), changed })
+    }
+}
+
+/// One version of a file. It holds no descriptor.
+#[derive(Clone)]
 pub struct SourceFile {
-    file: File,
-    pub path: PathBuf,
+    pub path: Arc<Path>,
     pub version: Version,
 }
 
 impl SourceFile {
-    pub fn open(path: &Path) -> Result<Self> {
-        let open = || {
-            // Without O_NONBLOCK, a pipe in the file's place would block for ever.
-            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-            let metadata = file.metadata()?;
-            if !metadata.is_file() {
-                return Err(io::Error::other("it is not a regular file"));
-            }
-            let changed = (metadata.ctime(), metadata.ctime_nsec());
-            let version = Version { bytes: metadata.len(), inode: metadata.ino(), changed };
-            Ok(Self { file, path: path.into(), version })
-        };
-        open().map_err(|cause| Error::io("open", path, cause))
+    pub fn find(path: &Path) -> Result<Self> {
+        let version = path.metadata().and_then(Version::of);
+        Ok(Self {
+            path: path.into(),
+            version: version.map_err(|cause| Error::io("open", path, cause))?,
+        })
     }
 
-    /// Opens a file that an index lists, and checks its size.
-    pub fn open_listed(path: &Path, info: &FileInfo) -> Result<Self> {
-        let source = Self::open(path)?;
+    /// Finds a file that an index lists, and checks its size.
+    pub fn find_listed(path: &Path, info: &FileInfo) -> Result<Self> {
+        let source = Self::find(path)?;
         let (found, listed) = (source.version.bytes, info.bytes);
         if found != listed {
             let problem = format_args!("it has {found} bytes, but the index says {listed}");
             return Err(Error::corrupt(path, problem));
         }
         Ok(source)
+    }
+
+    pub fn is_current(&self) -> bool {
+        Self::find(&self.path).is_ok_and(|found| found.version == self.version)
     }
 
     /// Names this version of the file at this place.
@@ -72,16 +81,25 @@ impl SourceFile {
     }
 
     pub fn read_all(&self) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        (&self.file)
-            .read_to_end(&mut bytes)
-            .map_err(|cause| Error::io("read", &self.path, cause))?;
-        Ok(bytes)
+        std::fs::read(&self.path).map_err(|cause| Error::io("read", &self.path, cause))
     }
 
     pub fn map(&self) -> Result<Bytes> {
-        Bytes::map(&self.file, self.version.bytes as usize)
+        Bytes::map(&self.open()?, self.version.bytes as usize)
             .map_err(|cause| Error::io("map", &self.path, cause))
+    }
+
+    fn open(&self) -> Result<File> {
+        let open = || {
+            let file = File::open(&self.path)?;
+            // Not the change time: a new hard link or mode moves that too.
+            let Version { bytes, inode, .. } = Version::of(file.metadata()?)?;
+            if (bytes, inode) != (self.version.bytes, self.version.inode) {
+                return Err(io::Error::other("it changed while it was being opened"));
+            }
+            Ok(file)
+        };
+        open().map_err(|cause| Error::io("open", &self.path, cause))
     }
 
     /// Reads the whole file and passes exactly `raw_bytes` of content to `sink`. Checks the hash in
@@ -95,7 +113,7 @@ impl SourceFile {
         sink: Sink,
     ) -> Result<()> {
         let hasher = info.hash.as_ref().map(|(algorithm, _)| algorithm.hasher());
-        let mut input = Hashing { file: &self.file, position: 0, hasher };
+        let mut input = Hashing { file: self.open()?, hasher };
         let flawed = |problem: std::fmt::Arguments| Error::corrupt(&self.path, problem);
         let failed = |cause: io::Error| match cause.raw_os_error() {
             Some(_) => Error::io("read", &self.path, cause),
@@ -135,19 +153,15 @@ impl SourceFile {
     }
 }
 
-/// Reads a file from its start, and hashes what it reads.
-struct Hashing<'a> {
-    file: &'a File,
-    position: u64,
+/// Hashes what it reads.
+struct Hashing {
+    file: File,
     hasher: Option<Hasher>,
 }
 
-impl Read for Hashing<'_> {
+impl Read for Hashing {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = rustix::io::retry_on_intr(|| {
-            rustix::io::pread(self.file, &mut *buffer, self.position)
-        })?;
-        self.position += len as u64;
+        let len = rustix::io::retry_on_intr(|| rustix::io::read(&self.file, &mut *buffer))?;
         self.hasher.iter_mut().for_each(|hasher| hasher.update(&buffer[..len]));
         Ok(len)
     }

@@ -9,12 +9,11 @@ use smallvec::SmallVec;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
+use crate::loader::{Effort, Loader, Outcome, Stored};
 use crate::order::Pick;
-use crate::pool::{JobSettings, Key, Lookup, Pool, Sink};
+use crate::pool::JobSettings;
 use crate::shard::{Residence, Shard};
-use crate::source::SourceFile;
 use crate::sys::locked;
-use crate::sys::mapping::Bytes;
 
 /// Source files stay mapped between passes up to these limits, which bound the page tables.
 const WARM_SHARDS: usize = 2048;
@@ -27,7 +26,7 @@ const POLL: Duration = Duration::from_millis(2);
 pub struct Store {
     pub catalog: Arc<Catalog>,
     pub job: JobSettings,
-    pool: Pool,
+    loader: Loader,
     state: Mutex<State>,
     loaded: Condvar,
 }
@@ -59,45 +58,58 @@ pub trait Demand {
     fn receive(&mut self, number: u32, shard: Result<Arc<Shard>>) -> Result<()>;
 }
 
-enum Attempt {
-    Got(Arc<Shard>),
-    Busy,
-    NoRoom,
-}
-
 impl Store {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
-        let pool = Pool::join(&job, catalog.has_compression());
-        Self { catalog, job, pool, state: Mutex::default(), loaded: Condvar::new() }
+        let loader = Loader::new(catalog.clone(), &job);
+        Self { catalog, job, loader, state: Mutex::default(), loaded: Condvar::new() }
     }
 
     /// Gives the shards to `demand`. While others load some of them, this thread loads the rest.
     pub fn acquire(
         &self,
-        mut numbers: Vec<u32>,
+        numbers: Vec<u32>,
         demand: &mut impl Demand,
         interrupt: Interrupt,
     ) -> Result<()> {
+        let full = if demand.is_urgent() { Effort::DecodeAnywhere } else { Effort::DecodeIntoPool };
         // What is already decoded is pinned first, so that making room cannot evict it.
-        let mut may_decode = numbers.len() == 1;
-        loop {
-            let mut pending = Vec::new();
-            for &number in &numbers {
-                match self.attempt(number, demand, may_decode, interrupt) {
-                    Ok(Attempt::Got(shard)) => demand.receive(number, Ok(shard))?,
-                    Ok(Attempt::Busy) => pending.push(number),
-                    Ok(Attempt::NoRoom) => {}
+        let mut effort = if numbers.len() == 1 { full } else { Effort::OnlyIfDecoded };
+        // Each file is looked up once, so that waiting puts no load on a file server.
+        let mut pending: Vec<_> = numbers.into_iter().map(|number| (number, None)).collect();
+        while !pending.is_empty() {
+            let count = pending.len();
+            for (number, mut stored) in std::mem::take(&mut pending) {
+                match self.attempt(number, &mut stored, demand, effort, interrupt) {
+                    Ok(Outcome::Got(shard)) => demand.receive(number, Ok(shard))?,
+                    Ok(Outcome::Later) => pending.push((number, stored)),
+                    Ok(Outcome::NoRoom) => {}
                     Err(error) if error.kind == Kind::Interrupted => return Err(error),
                     Err(error) => demand.receive(number, Err(error))?,
                 }
             }
-            if pending.is_empty() {
-                return Ok(());
-            } else if may_decode && pending.len() == numbers.len() {
+            if effort == full && pending.len() == count {
                 Error::check(interrupt)?;
                 drop(self.loaded.wait_timeout(locked(&self.state), POLL));
             }
-            (numbers, may_decode) = (pending, true);
+            effort = full;
+        }
+        Ok(())
+    }
+
+    /// Forgets open shards whose files have been replaced, which an index need not show.
+    pub fn forget_replaced(&self) {
+        let mut replaced: Vec<_> = {
+            let state = locked(&self.state);
+            let open = state.open.iter().flat_map(|(&n, held)| held.iter().map(move |s| (n, s)));
+            open.filter_map(|(number, shard)| Some((number, shard.upgrade()?))).collect()
+        };
+        replaced.retain(|(_, shard)| !shard.source.is_current());
+        let mut state = locked(&self.state);
+        for (number, _) in &replaced {
+            state.open.remove(number);
+        }
+        if !replaced.is_empty() {
+            (state.warm, state.warm_bytes, state.recent) = Default::default();
         }
     }
 
@@ -131,74 +143,36 @@ impl Store {
     fn attempt(
         &self,
         number: u32,
+        stored: &mut Option<Stored>,
         demand: &impl Demand,
-        may_decode: bool,
+        effort: Effort,
         interrupt: Interrupt,
-    ) -> Result<Attempt> {
+    ) -> Result<Outcome<Arc<Shard>>> {
         let mut loading = {
             let mut state = locked(&self.state);
             if let Some(shard) = state.find(number, |shard| demand.is_met_by(number, shard)) {
-                return Ok(Attempt::Got(shard));
+                return Ok(Outcome::Got(shard));
             } else if !state.loading.insert(number) {
-                return Ok(Attempt::Busy);
+                return Ok(Outcome::Later);
             }
             Loading { store: self, number, is_news: false }
         };
-        let (bytes, residence) =
-            match self.load(number, may_decode, demand.is_urgent(), interrupt)? {
-                (Lookup::Found(bytes), residence) => (bytes, residence),
-                (Lookup::Claimed, _) => return Ok(Attempt::Busy),
-                (Lookup::NoRoom, _) => return Ok(Attempt::NoRoom),
-            };
-        let (info, format) =
-            (&self.catalog.shards[number as usize], self.catalog.format_of(number));
-        let shard = Shard::new(bytes, format, info.schema, info.samples, residence)
-            .map_err(|flaw| Error::corrupt(&self.catalog.stored_path(number), flaw))?;
-        let shard = match residence {
-            Residence::Private => demand.reduce(number, shard),
-            _ => Arc::new(shard),
+        let stored = match stored {
+            Some(stored) => stored,
+            None => stored.insert(self.loader.find(number)?),
+        };
+        let shard = match self.loader.load(number, stored, effort, interrupt)? {
+            Outcome::Got(shard) if shard.residence == Residence::Private => {
+                demand.reduce(number, shard)
+            }
+            Outcome::Got(shard) => Arc::new(shard),
+            Outcome::Later => return Ok(Outcome::Later),
+            Outcome::NoRoom => return Ok(Outcome::NoRoom),
         };
         // Unmapping is slow, so what this displaces is dropped after the lock.
         let _displaced = locked(&self.state).register(number, &shard);
         loading.is_news = true;
-        Ok(Attempt::Got(shard))
-    }
-
-    fn load(
-        &self,
-        number: u32,
-        may_decode: bool,
-        may_go_private: bool,
-        interrupt: Interrupt,
-    ) -> Result<(Lookup, Residence)> {
-        let info = &self.catalog.shards[number as usize];
-        let open = |file| SourceFile::open_listed(&self.catalog.path_of(number, file), file);
-        // MosaicML's caches keep a compressed dataset's shards decompressed.
-        let (source, compression, file) = match (open(&info.raw), &info.compressed) {
-            (Ok(raw), _) => {
-                if self.catalog.hashes_raw_files {
-                    raw.decode(&info.raw, None, info.raw.bytes, interrupt, &mut |_| Ok(()))?;
-                }
-                return Ok((Lookup::Found(raw.map()?), Residence::Source));
-            }
-            (Err(_), Some((compression, file))) => (open(file)?, Some(*compression), file),
-            (Err(error), None) => return Err(error),
-        };
-        let key = Key { hash: source.identity(), bytes: info.raw.bytes };
-        let decode = |sink: Sink| source.decode(file, compression, key.bytes, interrupt, sink);
-        let lookup = match may_decode {
-            true => self.pool.open_or_fill(key, decode)?,
-            false => self.pool.open(key).map_or(Lookup::Claimed, Lookup::Found),
-        };
-        if !(may_go_private && matches!(lookup, Lookup::NoRoom)) {
-            return Ok((lookup, Residence::Pool));
-        }
-        let mut bytes = Vec::new();
-        decode(&mut |piece| {
-            bytes.extend_from_slice(piece);
-            Ok(())
-        })?;
-        Ok((Lookup::Found(Bytes::from(bytes)), Residence::Private))
+        Ok(Outcome::Got(shard))
     }
 }
 

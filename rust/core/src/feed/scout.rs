@@ -71,7 +71,10 @@ impl Demand for Scout<'_> {
     }
 
     fn receive(&mut self, number: u32, shard: Result<Arc<Shard>>) -> Result<()> {
-        // An error ends the scouting. The batch that needs the shard reports it.
-        shard.map(|shard| self.feed.hold(number, shard))
+        // The batch that needs the shard reports an error.
+        if let Ok(shard) = shard {
+            self.feed.hold(number, shard);
+        }
+        Ok(())
     }
 }

@@ -99,9 +99,14 @@ impl Order {
         streams.find_map(|(stream, &cursor)| stream.is_spent(shard, cursor)).unwrap_or(true)
     }
 
-    /// The positions in which every lane gets through about one shard.
+    /// The positions in which every lane of the quickest stream gets through about one shard.
     fn shard_period(&self) -> u64 {
-        self.streams.iter().map(|stream| stream.shard_len).max().unwrap_or(0) * self.lanes
+        let period = |stream: &StreamOrder| {
+            let draws = u128::from(stream.shard_len * self.lanes);
+            (draws * u128::from(self.samples) / u128::from(stream.samples().max(1)))
+                .min(self.samples.into())
+        };
+        self.streams.iter().map(period).min().unwrap_or(0) as u64
     }
 
     /// A stream's draw `k` of `n` falls due at `(k + ½) / n`; ties go to the earlier stream.

@@ -109,7 +109,8 @@ impl Pool {
         if let Some(bytes) = self.open(key) {
             return Ok(Lookup::Found(bytes));
         }
-        for draft in self.tiers.iter().filter_map(|tier| tier.draft(key)) {
+        for tier in &self.tiers {
+            let Some(draft) = tier.draft(key) else { continue };
             // Written, not mapped: a full file system is then an error instead of a signal.
             let mut is_tier_at_fault = false;
             let decoded = decode(&mut |piece| {
@@ -118,11 +119,11 @@ impl Pool {
                 is_tier_at_fault = written.is_err();
                 written.map_err(|cause| Error::new(Kind::Io, cause))
             });
-            if !is_tier_at_fault {
-                decoded?;
-                if let Ok(bytes) = draft.publish() {
-                    return Ok(Lookup::Found(bytes));
-                }
+            if is_tier_at_fault {
+                drop(draft);
+                tier.note_full();
+            } else if let Ok(bytes) = decoded.map(|()| draft.publish())? {
+                return Ok(Lookup::Found(bytes));
             }
         }
         Ok(Lookup::NoRoom)

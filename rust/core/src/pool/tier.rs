@@ -10,7 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, RenameFlags};
+use rustix::io::Errno;
 
 use crate::region::{Directory, Region};
 use crate::sys::lock::{Access, LockFile};
@@ -19,6 +20,7 @@ use crate::sys::{locked, memory, nonce};
 
 const PIN_BYTE: u64 = 0;
 const LIMIT_LIFETIME: Duration = Duration::from_millis(100);
+const FULL_LIFETIME: Duration = Duration::from_secs(60);
 /// After a scan that freed nothing, wait this many times its duration, to bound the time in scans.
 const SCAN_BACKOFF: u32 = 10;
 
@@ -71,7 +73,7 @@ impl Tier {
             if !(file.try_lock(PIN_BYTE, Access::Shared)? && file.is_named(job, &name)) {
                 return Err(io::ErrorKind::NotFound.into());
             }
-            Bytes::map(file.file(), key.bytes as usize)
+            Bytes::map_locked(file, key.bytes as usize)
         });
         pinned.ok()
     }
@@ -87,7 +89,13 @@ impl Tier {
             Ok((is_pinned && file.is_named(job, &name)).then_some(file))
         });
         let file = created.inspect_err(|_| self.give_back(key.bytes)).ok()??;
-        Some(Draft { tier: self, key, file, name: Some(name) })
+        Some(Draft { key, file, reservation: Reservation { tier: self, name: Some(name) } })
+    }
+
+    /// Takes what is used now for the limit, for a while: a quota does not show in the free space.
+    pub fn note_full(&self) {
+        let used = self.region.used_bytes().load(Relaxed);
+        *locked(&self.limit) = Some((Instant::now() + FULL_LIFETIME, used));
     }
 
     fn reserve(&self, bytes: u64) -> Option<()> {
@@ -102,7 +110,7 @@ impl Tier {
     /// Measured again and again, so that the pool makes way for the trainer and for other jobs.
     fn limit(&self) -> Option<u64> {
         let mut cached = locked(&self.limit);
-        if cached.is_none_or(|(measured, _)| measured.elapsed() > LIMIT_LIFETIME) {
+        if cached.is_none_or(|(expiry, _)| Instant::now() > expiry) {
             let stats = self.region.with_directory(|job| Ok(rustix::fs::fstatvfs(job)?)).ok()?;
             let used = self.region.used_bytes().load(Relaxed);
             let room = stats.f_bavail.saturating_mul(stats.f_frsize).saturating_add(used);
@@ -113,7 +121,7 @@ impl Tier {
                     (room / 2).min(memory::headroom_bytes().saturating_add(used) / 4)
                 }
             };
-            *cached = Some((Instant::now(), limit));
+            *cached = Some((Instant::now() + LIMIT_LIFETIME, limit));
         }
         cached.map(|(_, limit)| limit)
     }
@@ -159,11 +167,16 @@ impl Tier {
     }
 }
 
-/// A file being filled. Dropping it unpublished gives its room back.
+/// A file being filled.
 pub struct Draft<'a> {
-    tier: &'a Tier,
     key: Key,
     file: LockFile,
+    reservation: Reservation<'a>,
+}
+
+/// Removes the file and gives its room back when dropped, unless its name has been taken out.
+struct Reservation<'a> {
+    tier: &'a Tier,
     name: Option<String>,
 }
 
@@ -175,18 +188,21 @@ impl Draft<'_> {
     /// Maps the finished file and gives it its public name. If another filler was first, the file
     /// keeps its private name, and is evicted like any other once we let go of it.
     pub fn publish(mut self) -> io::Result<Bytes> {
-        let bytes = Bytes::map(self.file(), self.key.bytes as usize)?;
-        let (private, public) = (self.name.take().unwrap_or_default(), self.key.name());
-        let _ = self.tier.region.with_directory(|job| match job.stat(&public) {
-            Ok(_) => Ok(()),
-            Err(_) => Ok(rustix::fs::renameat(job, &private, job, &public)?),
+        let bytes = Bytes::map_locked(self.file, self.key.bytes as usize)?;
+        let (private, public) = (self.reservation.name.take().unwrap_or_default(), self.key.name());
+        let region = &self.reservation.tier.region;
+        let _ = region.with_directory(|job| {
+            match rustix::fs::renameat_with(job, &private, job, &public, RenameFlags::NOREPLACE) {
+                Err(Errno::INVAL) => Ok(rustix::fs::renameat(job, &private, job, &public)?),
+                renamed => Ok(renamed?),
+            }
         });
-        self.tier.region.decodes().fetch_add(1, Relaxed);
+        region.decodes().fetch_add(1, Relaxed);
         Ok(bytes)
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
             let _ = self.tier.region.with_directory(|job| self.tier.unlink(job, name));

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::Errno;
 
 pub use directory::{Directory, job_name};
 use directory::{LIVENESS_BYTE, MEMBERS};
@@ -69,9 +70,11 @@ impl Region {
             }
         };
         let bytes = (COUNTERS * size_of::<u64>()) as u64;
-        let counters = rustix::fs::fallocate(members.file(), FallocateFlags::empty(), 0, bytes)
-            .map_err(io::Error::from)
-            .and_then(|()| Counters::map(members.file(), COUNTERS));
+        let sized = match rustix::fs::fallocate(members.file(), FallocateFlags::empty(), 0, bytes) {
+            Err(Errno::OPNOTSUPP) => members.file().set_len(bytes),
+            reserved => reserved.map_err(io::Error::from),
+        };
+        let counters = sized.and_then(|()| Counters::map(members.file(), COUNTERS));
         let counters = counters.inspect_err(|_| depart(&user, &own_name, &members))?;
         let membership = RwLock::new(Some(members));
         let region = Arc::new(Self {

@@ -10,8 +10,11 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::process::Resource;
 
 use super::fork;
+
+const OVERLAYFS: u32 = 0x794c_7630;
 
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -63,6 +66,16 @@ impl LockFile {
     pub fn is_named(&self, directory: impl AsFd, name: &str) -> bool {
         let named = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW);
         matches!((named, rustix::fs::fstat(self.file())), (Ok(a), Ok(b)) if a.st_ino == b.st_ino)
+    }
+
+    /// A mapping keeps a file's locks without a descriptor, except on overlayfs, where it maps the
+    /// file underneath. There the descriptor stays open, within a quarter of the process's limit.
+    pub(super) fn kept_if_mapping_is_not_enough(self) -> Option<Self> {
+        let stats = rustix::fs::fstatfs(self.file()).ok()?;
+        let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let is_kept =
+            stats.f_type as u32 == OVERLAYFS && (fork::hold_forks().len() as u64) < limit / 4;
+        is_kept.then_some(self)
     }
 
     fn control(&self, command: i32, byte: u64, kind: i32) -> io::Result<i32> {

@@ -10,6 +10,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use super::fork::{self, Owned};
 use super::guard::Guard;
 pub use super::guard::arm as arm_guard;
+use super::lock::LockFile;
 
 /// A guarded mapping that a forked child neither inherits nor unmaps.
 struct Mapped {
@@ -56,6 +57,7 @@ enum Backing {
     File {
         mapped: Mapped,
         sentinel: (usize, u8),
+        _descriptor: Option<LockFile>,
     },
 }
 
@@ -75,7 +77,16 @@ impl From<Vec<u8>> for Bytes {
 }
 
 impl Bytes {
-    /// Maps the first `len` bytes of a file, and keeps its locks until dropped.
+    /// Maps a file, and keeps its locks until dropped.
+    pub fn map_locked(file: LockFile, len: usize) -> io::Result<Self> {
+        let mut bytes = Self::map(file.file(), len)?;
+        if let Backing::File { _descriptor, .. } = &mut bytes.backing {
+            *_descriptor = file.kept_if_mapping_is_not_enough();
+        }
+        Ok(bytes)
+    }
+
+    /// Maps the first `len` bytes of a file.
     pub fn map(file: &File, len: usize) -> io::Result<Self> {
         let tail_start =
             len.saturating_sub(1) / rustix::param::page_size() * rustix::param::page_size();
@@ -84,7 +95,11 @@ impl Bytes {
         let at = tail.iter().rposition(|&byte| byte != 0).unwrap_or(0);
         let sentinel = (tail_start + at, *tail.get(at).ok_or(io::ErrorKind::UnexpectedEof)?);
         let mapped = Mapped::new(|| MmapOptions::new().len(len).map_raw_read_only(file))?;
-        Ok(Self { start: mapped.start, len, backing: Backing::File { mapped, sentinel } })
+        Ok(Self {
+            start: mapped.start,
+            len,
+            backing: Backing::File { mapped, sentinel, _descriptor: None },
+        })
     }
 
     pub fn size(&self) -> usize {
@@ -93,7 +108,9 @@ impl Bytes {
 
     /// Whether everything copied so far was the file's real content. Ask after copying.
     pub fn is_intact(&self) -> bool {
-        let Backing::File { mapped, sentinel: (at, value) } = &self.backing else { return true };
+        let Backing::File { mapped, sentinel: (at, value), .. } = &self.backing else {
+            return true;
+        };
         let Some((guard, _)) = mapped.parts.get() else { return false };
         // Keeps the caller's copies ahead of the checks.
         fence(Ordering::Acquire);

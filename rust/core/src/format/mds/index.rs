@@ -107,6 +107,9 @@ fn parse_schema([names, encodings, sizes]: [&str; 3]) -> Result<Schema, Flaw> {
     if names.len() != encodings.len() || names.len() != sizes.len() {
         return Err("its column names, encodings and sizes differ in number".into());
     }
+    if names.is_empty() {
+        return Err("it has no columns".into());
+    }
     let mut seen = std::collections::BTreeSet::new();
     let columns = names.iter().zip(encodings).zip(sizes).map(|((name, encoding), size)| {
         let (mut column, size) = (column(name, &encoding)?, size.map(|size| size as usize));
