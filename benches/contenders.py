@@ -42,11 +42,13 @@ def _mosaic(workload, path, workers):
     return DataLoader(dataset, workload.batch_size, num_workers=workers)
 
 
-def _litdata(workload, path, is_tokens, **options):
+def _litdata(workload, path, is_tokens, batch_decode="auto", **options):
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
 
     item_loader = TokensLoader(block_size=SEQUENCE_LEN) if is_tokens else None
-    dataset = StreamingDataset(path, shuffle=True, item_loader=item_loader)
+    dataset = StreamingDataset(
+        path, shuffle=True, item_loader=item_loader, batch_decode=batch_decode
+    )
     return StreamingDataLoader(dataset, batch_size=workload.batch_size, **options)
 
 
@@ -85,6 +87,9 @@ def contenders(workload: Workload) -> list[Contender]:
         for mode, options in _LITDATA_MODES.items():
             make = partial(_litdata, is_tokens=suffix == "-tokens", **options)
             found.append(Contender("litdata", mode + suffix, "litdata" + suffix, make))
+    for batch_decode in (0, "all"):
+        make = partial(_litdata, is_tokens=False, batch_decode=batch_decode)
+        found.append(Contender("litdata", f"0-workers-decode-{batch_decode}", "litdata", make))
     for workers in (0, 2):
         make = partial(_mosaic, workers=workers)
         found.append(Contender("mosaic", f"{workers}-workers", "mds", make))

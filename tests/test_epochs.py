@@ -7,7 +7,7 @@ import time
 import pytest
 from shmstream import StreamingDataLoader, StreamingDataset
 from shmstream.errors import UsageError
-from support import batch_ids
+from support import batch_ids, ids
 from torch.utils.data import DataLoader
 
 
@@ -103,6 +103,27 @@ def test_our_loader_reads_the_epoch_at_the_first_batch(ours, epoch):
     opened = iter(ours)
     ours.set_epoch(3)
     assert batch_ids(opened) == epoch(3)
+
+
+def test_a_peek_never_restarts_an_open_pass(ours, epoch):
+    opened = iter(ours)
+    first = [next(opened), next(opened)]
+    next(iter(ours))
+    if ours.num_workers:
+        with pytest.raises(UsageError, match="persistent workers"):
+            next(opened)
+    else:
+        assert batch_ids([*first, *opened]) == epoch(0)
+
+
+def test_a_peek_counts_alike_on_ranks_of_different_lengths(plain):
+    seen = []
+    for rank in range(2):
+        dataset = StreamingDataset(plain, shuffle=True, tail="exact", rank=rank, world_size=2)
+        loader = StreamingDataLoader(dataset, 51)
+        next(iter(loader))
+        seen += ids(loader)
+    assert sorted(seen) == list(range(103))
 
 
 def test_an_epoch_of_one_batch_counts(plain, epoch):

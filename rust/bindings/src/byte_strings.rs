@@ -32,8 +32,8 @@ fn keep_freed_memory() {
 
 impl PendingBytes {
     pub fn new(py: Python, len: usize) -> PyResult<Self> {
-keep_freed_memory();
-// SAFETY: a null source asks for a new object of `len` unset bytes, which the garbage
+        keep_freed_memory();
+        // SAFETY: a null source asks for a new object of `len` unset bytes, which the garbage
         // collector does not track. A value is below 4 GiB, so `len` fits.
         unsafe {
             let object = ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as ffi::Py_ssize_t);

@@ -66,30 +66,38 @@ pub struct Ring<T> {
     threads: Vec<JoinHandle<()>>,
     /// Each thread holds a sender, so this is disconnected once they have all ended.
     ended: Receiver<Infallible>,
-    scout: Option<(thread::Thread, u64)>,
+    scouts: Vec<thread::Thread>,
+    chunks_per_probe: u64,
 }
 
 impl<T: Target> Ring<T> {
     /// Starts prefetching on `cpus` threads, `depth` chunks ahead or as far as suits their size.
     pub fn start(feed: Feed, cpus: usize, depth: Option<u64>) -> Result<Self> {
         let (chunks, chunk_bytes) = (feed.chunks(), feed.chunk_bytes());
-        let for_threads = (cpus as u64 + 2).min(MAX_RING_BYTES / chunk_bytes).max(2);
+        let for_threads = (cpus as u64 + 1).min(MAX_RING_BYTES / chunk_bytes).max(2);
         let depth = depth.unwrap_or((RING_BYTES / chunk_bytes).min(MAX_DEPTH).max(for_threads));
         let slots = (0..depth.min(chunks)).map(|_| Slot::Queued { needs_loading: false }).collect();
         let state =
             State { slots, front: 0, busy_threads: 0, idle_threads: 0, is_consumer_asleep: false };
         let (work_arrived, work_finished, is_stopped) = Default::default();
-        let state = Mutex::new(state);
+        let (state, chunks_per_probe) = (Mutex::new(state), Scout::chunks_per_probe(&feed));
         let shared =
             Arc::new(Shared { feed, cpus, state, work_arrived, work_finished, is_stopped });
         let (running, ended) = mpsc::channel();
-        let mut ring = Self { shared, depth, threads: Vec::new(), ended, scout: None };
+        let mut ring = Self {
+            shared,
+            depth,
+            threads: Vec::new(),
+            ended,
+            scouts: Vec::new(),
+            chunks_per_probe,
+        };
         for _ in 0..chunks.min(depth).min(cpus as u64) {
             ring.spawn("shmstream-ring", Shared::work, running.clone())?;
         }
-        if ring.shared.feed.catalog().has_compression() {
-            let scout = ring.spawn("shmstream-scout", Shared::scout, running)?;
-            ring.scout = Some((scout, Scout::chunks_per_probe(&ring.shared.feed)));
+        for _ in 0..if ring.shared.feed.catalog().has_compression() { cpus } else { 0 } {
+            let scout = ring.spawn("shmstream-scout", Shared::scout, running.clone())?;
+            ring.scouts.push(scout);
         }
         Ok(ring)
     }
@@ -145,10 +153,9 @@ impl<T: Target> Ring<T> {
                 } else {
                     is_urgent = true;
                 }
-                self.scout
-                    .iter()
-                    .filter(|(_, every)| chunk.is_multiple_of(*every))
-                    .for_each(|s| s.0.unpark());
+                if chunk.is_multiple_of(self.chunks_per_probe) {
+                    self.scouts.iter().for_each(thread::Thread::unpark);
+                }
                 Poll::Ready(batch)
             }
             Some(slot) => {
@@ -200,7 +207,7 @@ impl<T> Drop for Ring<T> {
         // A thread is now either waiting, or yet to look at the flag under the lock.
         drop(locked(&self.shared.state));
         self.shared.work_arrived.notify_all();
-        self.scout.iter().for_each(|(scout, _)| scout.unpark());
+        self.scouts.iter().for_each(thread::Thread::unpark);
         // A thread that is stuck on a stalled file system is left to end by itself.
         if self.ended.recv_timeout(STOP_PATIENCE) == Err(RecvTimeoutError::Disconnected) {
             self.threads.drain(..).for_each(|thread| drop(thread.join()));
@@ -271,7 +278,7 @@ impl<T: Target> Shared<T> {
 
     fn scout(&self) {
         let is_stopped = || self.is_stopped.load(Relaxed);
-        let mut scout = Scout::new(&self.feed);
+        let mut scout = Scout::new(&self.feed, self.cpus as u64);
         // The first chunk's shards come first.
         thread::park();
         while !is_stopped() && scout.catch_up(&is_stopped).is_ok() {

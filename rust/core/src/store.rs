@@ -45,7 +45,8 @@ struct State {
 pub trait Demand {
     fn is_met_by(&self, number: u32, shard: &Shard) -> bool;
 
-    /// Whether to decode into private memory when the pool has no room, instead of going without.
+    /// Whether to wait for others' work, and to use private memory when the pool has no room,
+    /// instead of going without.
     fn is_urgent(&self) -> bool {
         true
     }
@@ -81,8 +82,10 @@ impl Store {
             for (number, mut stored) in std::mem::take(&mut pending) {
                 match self.attempt(number, &mut stored, demand, effort, interrupt) {
                     Ok(Outcome::Got(shard)) => demand.receive(number, Ok(shard))?,
-                    Ok(Outcome::Later) => pending.push((number, stored)),
-                    Ok(Outcome::NoRoom) => {}
+                    Ok(Outcome::Later) if effort != Effort::DecodeIntoPool => {
+                        pending.push((number, stored))
+                    }
+                    Ok(Outcome::Later | Outcome::NoRoom) => {}
                     Err(error) if error.kind == Kind::Interrupted => return Err(error),
                     Err(error) => demand.receive(number, Err(error))?,
                 }

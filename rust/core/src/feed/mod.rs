@@ -31,6 +31,8 @@ pub struct Feed {
     samples: u64,
     /// The earliest sample that may still be read.
     cursor: AtomicU64,
+    /// Where the next probe of a scout starts.
+    scouted: Mutex<u64>,
     held: Mutex<Held>,
     extracts: Extracts,
 }
@@ -52,8 +54,8 @@ impl Feed {
         readers_on_node: u64,
     ) -> Self {
         let extracts = Extracts::new(chunk_len, store.catalog.mean_sample_bytes(), readers_on_node);
-        let (cursor, held) = Default::default();
-        Self { store, projection, plan, chunk_len, samples, cursor, held, extracts }
+        let (cursor, scouted, held) = Default::default();
+        Self { store, projection, plan, chunk_len, samples, cursor, scouted, held, extracts }
     }
 
     pub fn catalog(&self) -> &Catalog {

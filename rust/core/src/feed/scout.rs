@@ -3,6 +3,7 @@
 //! It samples the plan ahead instead of listing the windows' shards, because a rank reads only some
 //! lanes. A shard that it misses is decoded on demand.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,41 +14,29 @@ use crate::store::Demand;
 use crate::sys::locked;
 
 const PROBE_LEN: u64 = 256;
-const PROBES_PER_PERIOD: u64 = 32;
+const PROBES_PER_PERIOD: u64 = 16;
 
+/// Any number of these may work on one feed. They share out its probes.
 pub struct Scout<'a> {
     feed: &'a Feed,
-    /// Where the next probe starts.
-    position: u64,
+    lead: u64,
 }
 
 impl<'a> Scout<'a> {
-    pub fn new(feed: &'a Feed) -> Self {
-        Self { feed, position: 0 }
+    /// It looks ahead by about one shard per lane, or per scout if those are more.
+    pub fn new(feed: &'a Feed, scouts: u64) -> Self {
+        Self { feed, lead: feed.plan.shard_period() * scouts.div_ceil(feed.plan.order().lanes()) }
     }
 
-    /// How many chunks the reader may consume before the scout has more to do.
+    /// How many chunks the reader may consume before scouts have more to do.
     pub fn chunks_per_probe(feed: &Feed) -> u64 {
-        Self::stride(feed).div_ceil(feed.chunk_len)
+        stride(feed).div_ceil(feed.chunk_len)
     }
 
-    fn stride(feed: &Feed) -> u64 {
-        (feed.plan.shard_period() / PROBES_PER_PERIOD).max(PROBE_LEN)
-    }
-
-    /// Looks ahead by about one shard per lane.
     pub fn catch_up(&mut self, interrupt: Interrupt) -> Result<()> {
         let feed = self.feed;
-        loop {
+        while let Some(probe) = self.next_probe() {
             Error::check(interrupt)?;
-            let cursor = feed.cursor.load(Relaxed);
-            let horizon = (cursor + feed.plan.shard_period()).min(feed.samples);
-            self.position = self.position.max(cursor);
-            if self.position >= horizon {
-                return Ok(());
-            }
-            let probe = self.position..(self.position + PROBE_LEN).min(horizon);
-            self.position += Self::stride(feed).min(horizon - self.position);
             let (mut numbers, _) = distinct_shards(&feed.picks(probe));
             {
                 let held = locked(&feed.held);
@@ -58,7 +47,21 @@ impl<'a> Scout<'a> {
                 feed.store.acquire(numbers, self, interrupt)?;
             }
         }
+        Ok(())
     }
+
+    fn next_probe(&self) -> Option<Range<u64>> {
+        let cursor = self.feed.cursor.load(Relaxed);
+        let horizon = (cursor + self.lead).min(self.feed.samples);
+        let mut scouted = locked(&self.feed.scouted);
+        let start = cursor.max(*scouted);
+        *scouted = (start + stride(self.feed)).min(horizon).max(start);
+        (start < horizon).then(|| start..(start + PROBE_LEN).min(horizon))
+    }
+}
+
+fn stride(feed: &Feed) -> u64 {
+    (feed.plan.shard_period() / PROBES_PER_PERIOD).max(PROBE_LEN)
 }
 
 impl Demand for Scout<'_> {

@@ -74,6 +74,10 @@ impl Order {
         Self { streams: streams.collect(), samples, lanes }
     }
 
+    pub fn lanes(&self) -> u64 {
+        self.lanes
+    }
+
     /// The streams' cursors after `position` samples, by Sainte-Laguë apportionment.
     pub fn cursors(&self, position: u64) -> Cursors {
         if self.streams.len() == 1 {
