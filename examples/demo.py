@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
 from shmstream import MDSWriter
 
 SAMPLE_BYTES = 256

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from shmstream import StreamingDataLoader, StreamingDataset
 from torch import nn
+
+from shmstream import StreamingDataLoader, StreamingDataset
 
 CONTEXT = 8
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+
 from shmstream import MDSWriter, _native, merge_index
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -63,6 +64,10 @@ def regions():
 
 def decodes():
     return sum(region["decodes"] for region in regions())
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def leftovers(*roots):

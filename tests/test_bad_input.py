@@ -11,10 +11,11 @@ import struct
 
 import pytest
 import samples
+from support import FIXTURES, bytes_read, edit_index, ids, write, write_numbered
+from torch.utils.data import DataLoader
+
 from shmstream import ShmStreamError, StreamingDataLoader, StreamingDataset
 from shmstream.errors import ConfigError, CorruptDataError, StorageError, UsageError
-from support import FIXTURES, edit_index, ids, write, write_numbered
-from torch.utils.data import DataLoader
 
 READERS = {
     "index": lambda dataset: dataset[:],
@@ -64,6 +65,7 @@ def test_a_damaged_index(tmp_path, text):
         ({"column_names": ["id"]}, "differ in number"),
         ({"column_names": ["id", "id"]}, "two columns"),
         ({"column_names": None}, "column_names"),
+        ({"column_names": [], "column_encodings": [], "column_sizes": []}, "no columns"),
         ({"column_sizes": [8, 15]}, "does not fit"),
         ({"column_encodings": ["int", "ndarray:int32:99999999999,99999999999"]}, "impossible"),
         ({"column_encodings": ["int", "hologram"]}, "unknown encoding"),
@@ -147,7 +149,7 @@ def test_an_override_may_skip_a_damaged_shard(data):
 )
 @pytest.mark.parametrize("reader", ["index", "native"])
 def test_a_value_that_does_not_decode(tmp_path, encoding, stored, reader):
-    write(tmp_path / "d", {"value": encoding}, [{"value": stored}])
+    write(tmp_path / "d", {"value": encoding}, [{"value": stored}] * 2)
     with pytest.raises(CorruptDataError, match=r"sample 0 .*shard\.00000\.mds"):
         READERS[reader](StreamingDataset(tmp_path / "d"))
 
@@ -265,6 +267,28 @@ def test_a_dataset_that_was_rewritten_is_not_mixed_with_its_old_self(tmp_path):
     assert StreamingDataset(tmp_path / "d")[0] == {"id": 100}
     with pytest.raises(UsageError, match="has changed"):
         list(old)
+
+
+def test_shards_replaced_under_an_identical_index_are_not_stale(tmp_path):
+    def fill(number):
+        write(tmp_path / "d", {"id": "int"}, [{"id": number}], exist_ok=True, hashes=[])
+
+    fill(1)
+    dataset = StreamingDataset(tmp_path / "d")
+    assert list(dataset) == [{"id": 1}]
+    fill(2)
+    assert list(dataset) == [{"id": 2}]
+
+
+def test_a_bad_compressed_shard_is_decoded_only_once(tmp_path):
+    directory = write_numbered(tmp_path / "d", 500, 500, width=256, compression="snappy")
+    path = directory / "0/shard.00000.mds.snappy"
+    overwrite(path, -1, b"\x7f")
+    dataset, before = StreamingDataset(directory), bytes_read()
+    for number in range(50):
+        with pytest.raises(CorruptDataError, match=f"sample {number} "):
+            dataset[number]
+    assert bytes_read() - before < 2 * path.stat().st_size
 
 
 def test_sources_are_never_written_to(tmp_path):

@@ -1,10 +1,14 @@
 """The dataset inside PyTorch's own DataLoader."""
 
+import copy
+import types
+
 import pytest
+from support import batch_ids, ids
+from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, Subset
+
 from shmstream import StreamingDataset
 from shmstream.errors import ConfigError, UsageError
-from support import batch_ids, ids
-from torch.utils.data import ChainDataset, DataLoader, IterableDataset, Subset
 
 START_METHODS = ["fork", "spawn", "forkserver"]
 
@@ -87,12 +91,60 @@ def test_wrapped_datasets_count_their_epochs(packed, plain, method):
     )
 
 
-def test_a_wrapper_that_cycles_gets_a_new_epoch_each_time(packed):
+@pytest.mark.parametrize("batch_size", [800, 2000])
+def test_a_wrapper_that_cycles_gets_a_new_epoch_each_time(packed, batch_size):
     def read(workers):
         wrapper = Wrapper(StreamingDataset(packed, shuffle=True), 3)
-        return batch_ids(DataLoader(wrapper, 100, num_workers=workers))
+        return batch_ids(DataLoader(wrapper, batch_size, num_workers=workers))
 
-    assert read(2) == read(0)
+    assert read(3) == read(0)
+
+
+def test_a_dataset_that_a_wrapper_only_refers_to_is_not_counted(plain):
+    train, twin = (StreamingDataset(plain, shuffle=True) for _ in "ab")
+    validation = Wrapper(StreamingDataset(plain), 1)
+    validation.data_module = types.SimpleNamespace(train=train)
+    assert ids(DataLoader(validation, 8, num_workers=1)) == list(range(103))
+    assert ids(DataLoader(train, 8)) == ids(DataLoader(twin, 8))
+
+
+class Copying(Wrapper):
+    def __iter__(self):
+        return iter(copy.deepcopy(self.parts["inner"][0]))
+
+
+def test_a_copy_made_in_a_worker_stays_on_the_ranks_epoch(plain):
+    wrapper = Copying(StreamingDataset(plain, shuffle=True), 1)
+    loader = DataLoader(wrapper, 8, num_workers=2, persistent_workers=True)
+    direct = DataLoader(StreamingDataset(plain, shuffle=True), 8)
+    assert [ids(loader), ids(loader)] == [ids(direct), ids(direct)]
+
+
+class Zipped(StreamingDataset):
+    def __iter__(self):
+        return (b for _, b in zip(super().__iter__(), self.other, strict=True))
+
+
+def test_a_subclass_may_hold_another_dataset(plain):
+    dataset = Zipped(plain)
+    dataset.other = StreamingDataset(plain, shuffle=True)
+    assert sorted(ids(DataLoader(dataset, 8, num_workers=2))) == list(range(103))
+
+
+class Steps(Dataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, _):
+        return next(iter(self.dataset))
+
+
+def test_iterating_inside_a_map_style_dataset_asks_for_set_epoch(plain):
+    with pytest.raises(UsageError, match="set_epoch"):
+        list(DataLoader(Steps(StreamingDataset(plain, shuffle=True)), num_workers=1))
 
 
 class FromFunction(IterableDataset):

@@ -9,10 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from shmstream import ShmStreamError, Stream, StreamingDataLoader, StreamingDataset
-from shmstream.errors import ConfigError, UsageError
 from support import batch_ids, ids, write, write_numbered
 from torch.utils.data import DataLoader
+
+from shmstream import ShmStreamError, Stream, StreamingDataLoader, StreamingDataset
+from shmstream.errors import ConfigError, UsageError
 
 
 def sample_ids(dataset):

@@ -5,10 +5,11 @@ import random
 import time
 
 import pytest
-from shmstream import StreamingDataLoader, StreamingDataset
-from shmstream.errors import UsageError
 from support import batch_ids, ids
 from torch.utils.data import DataLoader
+
+from shmstream import StreamingDataLoader, StreamingDataset
+from shmstream.errors import UsageError
 
 
 def unchanged(sample):

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import samples
 import torch
-from shmstream import StreamingDataLoader, StreamingDataset, merge_index
-from shmstream.errors import ConfigError
 from support import FIXTURES, edit_index, write
 from torch.utils.data import DataLoader
+
+from shmstream import StreamingDataLoader, StreamingDataset, merge_index
+from shmstream.errors import ConfigError
 
 DECODED = json.loads((FIXTURES / "decoded.json").read_text())
 
@@ -91,6 +92,13 @@ def test_a_decompressed_mosaic_cache_is_read(tmp_path):
     archive = directory / "shard.00000.mds.gz"
     archive.with_suffix("").write_bytes(gzip.decompress(archive.read_bytes()))
     archive.unlink()
+    assert list(StreamingDataset(directory)) == samples.small_samples()
+
+
+def test_a_stale_decompressed_file_does_not_hide_its_original(tmp_path):
+    directory = shutil.copytree(FIXTURES / "gz", tmp_path / "synced")
+    archive = directory / "shard.00000.mds.gz"
+    archive.with_suffix("").write_bytes(gzip.decompress(archive.read_bytes()).replace(b"ab", b"zz"))
     assert list(StreamingDataset(directory)) == samples.small_samples()
 
 

@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import command, decodes, ids, leftovers, regions, wait_until
+
 import shmstream
 from shmstream import StreamingDataLoader, StreamingDataset, _native
-from support import command, decodes, ids, leftovers, regions, wait_until
 
 HOLD = """
     import sys

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from shmstream import StreamingDataLoader, StreamingDataset
-from shmstream.errors import ConfigError, UsageError
 from support import batch_ids, ids, wait_until, write
 from torch.utils.data import DataLoader
+
+from shmstream import StreamingDataLoader, StreamingDataset
+from shmstream.errors import ConfigError, UsageError
 
 
 def test_no_python_runs_per_sample_whatever_num_workers_says(packed):
@@ -81,6 +82,32 @@ def test_dataloaders_arguments(plain):
             StreamingDataLoader(dataset, **options)
     with pytest.raises(ConfigError, match="shuffle=True"):
         StreamingDataLoader(StreamingDataset(plain), shuffle=True)
+
+
+def test_assigning_to_the_loader_works_as_on_a_dataloader(plain):
+    loader = StreamingDataLoader(StreamingDataset(plain), 50)
+    loader.collate_fn = len
+    assert list(loader) == [50, 50, 3]
+    with pytest.raises(ValueError, match="batch_size"):
+        loader.batch_size = 8
+
+
+def test_a_batch_too_large_for_memory_is_an_exception(tmp_path, run):
+    program = """
+        import resource, sys
+        from pathlib import Path
+        from shmstream import StreamingDataLoader, StreamingDataset
+
+        loader = StreamingDataLoader(StreamingDataset(sys.argv[1]), 150)
+        size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + (260 << 20),) * 2)
+        try:
+            next(iter(loader))
+        except MemoryError as error:
+            print(error)
+    """
+    write(tmp_path / "d", {"x": f"ndarray:uint8:{1 << 20}"}, [{"x": bytes(1 << 20)}] * 150)
+    assert "a column of one batch" in run(program, tmp_path / "d", MALLOC_ARENA_MAX="1")
 
 
 def our_threads():

@@ -6,12 +6,14 @@ import random
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pytest
-from shmstream import StreamingDataLoader, StreamingDataset
-from support import decodes, ids, leftovers, regions, wait_until, write, write_numbered
+from support import bytes_read, decodes, ids, leftovers, regions, wait_until, write, write_numbered
 from torch.utils.data import DataLoader
+
+from shmstream import Stream, StreamingDataLoader, StreamingDataset
 
 SHARDS = 40
 EVERY_ID = list(range(4000))
@@ -19,10 +21,6 @@ EVERY_ID = list(range(4000))
 
 def bytes_in(root):
     return sum(region["bytes"] for region in regions() if Path(region["path"]).is_relative_to(root))
-
-
-def bytes_read():
-    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def test_workers_epochs_and_datasets_share_one_decode(packed):
@@ -50,6 +48,21 @@ def test_a_dataset_far_larger_than_the_budget_needs_no_disk(tmp_path, shm_dir):
         assert len(seen) % 200 or bytes_in(shm_dir) <= limit + 4096
     assert sorted(seen) == list(range(8000))
     assert decodes() == 400
+
+
+def test_decoding_runs_a_little_ahead_of_every_stream(tmp_path):
+    coarse = write_numbered(tmp_path / "a", 4000, 4000, compression="zstd")
+    fine = write_numbered(tmp_path / "b", 4000, 20, compression="zstd")
+    dataset = StreamingDataset(
+        streams=[Stream(local=coarse), Stream(local=fine)], num_canonical_nodes=2
+    )
+    batches = iter(StreamingDataLoader(dataset, 2, prefetch_factor=1))
+    for _ in range(10):
+        next(batches)
+    # The batches so far have read three shards.
+    wait_until(lambda: decodes() > 3)
+    time.sleep(0.3)
+    assert decodes() < 25
 
 
 @pytest.mark.parametrize("shm_limit", [0, 300_000])
@@ -103,12 +116,30 @@ READ_EPOCH = """
 """
 
 
-@pytest.mark.parametrize("options", [{}, {"shm_limit": "1gb"}])
-def test_a_small_shared_memory_is_never_filled(packed, run, shm_dir, options):
-    script = f'mount -t tmpfs -o size=1m tmpfs {shm_dir} && exec "$@"'
+def after_mounting(arguments):
+    """A command prefix that mounts something in a namespace of its own."""
+    script = f'mount {arguments} && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     if subprocess.run([*prefix, "true"]).returncode:
-        pytest.skip("cannot mount a tmpfs")
+        pytest.skip("cannot mount this file system")
+    return prefix
+
+
+def test_pins_hold_on_overlayfs(packed, run, tmp_path, cache_dir):
+    lower, upper, work = layers = [tmp_path / name for name in ("lower", "upper", "work")]
+    for directory in (*layers, cache_dir):
+        directory.mkdir()
+    options = f"lowerdir={lower},upperdir={upper},workdir={work}"
+    prefix = after_mounting(f"-t overlay -o {options} overlay {cache_dir}")
+    limits = json.dumps({"shm_limit": 0, "cache_limit": "1mb", "shuffle_algo": "naive"})
+    _, disk = json.loads(run(READ_EPOCH, packed, limits, prefix=prefix))
+    # Nothing is ever done with, so no shard may have made way for another.
+    assert disk["decodes"] == 9
+
+
+@pytest.mark.parametrize("options", [{}, {"shm_limit": "1gb"}])
+def test_a_small_shared_memory_is_never_filled(packed, run, shm_dir, options):
+    prefix = after_mounting(f"-t tmpfs -o size=1m tmpfs {shm_dir}")
     memory, disk = json.loads(run(READ_EPOCH, packed, json.dumps(options), prefix=prefix))
     assert 0 < memory["bytes"] < 0.9 * 2**20
     assert memory["decodes"] + disk["decodes"] == SHARDS

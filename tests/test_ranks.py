@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from shmstream import StreamingDataset
-from shmstream.errors import ConfigError
 from support import ids, leftovers, write_numbered
 from torch.utils.data import DataLoader
+
+from shmstream import StreamingDataset
+from shmstream.errors import ConfigError
 
 TRAIN = """
     import json, sys

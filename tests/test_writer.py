@@ -2,16 +2,19 @@
 
 import io
 import json
+import multiprocessing
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import samples
 import torch
 from PIL import Image
+from support import FIXTURES, wait_until, write
+
 from shmstream import MDSWriter, StreamingDataset, merge_index
 from shmstream.errors import ConfigError, CorruptDataError, SampleError, UsageError
-from support import FIXTURES, wait_until, write
 
 ID = {"id": "int"}
 
@@ -114,9 +117,12 @@ def test_a_value_that_would_change_is_refused_and_the_writer_goes_on(tmp_path, e
     assert json.loads((tmp_path / "d/index.json").read_text())["shards"] == []
 
 
-def test_a_jpeg_is_copied_unless_it_was_changed(tmp_path):
+@pytest.mark.parametrize("kind", ["JPEG", "MPO"])
+def test_a_jpeg_is_copied_unless_it_was_changed(tmp_path, kind):
     path = tmp_path / "photo.jpg"
-    Image.effect_noise((32, 32), 50).save(path, quality=93)
+    noise = Image.effect_noise((32, 32), 50)
+    frames = {"save_all": True, "append_images": [noise]} if kind == "MPO" else {}
+    noise.save(path, kind, quality=93, **frames)
     untouched, in_memory = Image.open(path), Image.open(io.BytesIO(path.read_bytes()))
     loaded, painted, drafted = (Image.open(path) for _ in range(3))
     loaded.load()
@@ -217,6 +223,50 @@ def test_a_failed_store_leaves_no_index_even_if_the_error_is_ignored(tmp_path, r
     assert "shard.00000.mds: File too large" in complaints[0]
     assert "has failed" in complaints[-1]
     check_incomplete(tmp_path / "root/part")
+
+
+def test_threads_may_share_a_writer(tmp_path):
+    with (
+        MDSWriter(out=tmp_path / "d", columns=ID, size_limit=400) as w,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        list(pool.map(w.write, numbered(range(1000))))
+    assert sorted(sample["id"] for sample in StreamingDataset(tmp_path / "d")) == list(range(1000))
+
+
+def test_a_forked_child_can_neither_write_nor_keep_the_directory(tmp_path):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def child():
+        try:
+            writer.write({"id": 1})
+        except UsageError as error:
+            theirs.send(str(error))
+            theirs.recv()
+
+    writer = MDSWriter(out=tmp_path / "d", columns=ID)
+    process = context.Process(target=child)
+    process.start()
+    theirs.close()
+    assert "merge_index" in ours.recv()
+    writer.__exit__(RuntimeError, RuntimeError(), None)
+    write(tmp_path / "d", ID, numbered([2]), exist_ok=True)
+    ours.send("done")
+    process.join()
+
+
+def test_merging_never_omits_a_part(tmp_path):
+    root = tmp_path / "root"
+    write(root / "en/0", ID, numbered([0]))
+    merge_index(root / "en")
+    (root / "unmounted").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(FileNotFoundError, match="unmounted"):
+        merge_index(root)
+    (root / "unmounted").unlink()
+    write(root / "en/1", ID, numbered([1]))
+    with pytest.raises(CorruptDataError, match=r"en/index\.json does not list"):
+        merge_index(root)
 
 
 def test_merging_nested_parts_in_natural_order(tmp_path):

@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 
 import samples
-import shmstream
 import streaming
+
+import shmstream
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

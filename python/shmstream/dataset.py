@@ -184,8 +184,8 @@ class StreamingDataset(IterableDataset[Any]):
             raise ConfigError("a dataset that is built inside a worker needs batch_size=")
         if self.shuffle and not start.is_epoch_known:
             raise UsageError(
-                "this dataset is not among the attributes of the DataLoader's dataset, so its "
-                "epochs cannot be counted: keep it in one, or call set_epoch() before each pass"
+                "this dataset's epochs cannot be counted, because the DataLoader's dataset is not "
+                "an IterableDataset with it in an attribute: call set_epoch() before each pass"
             )
         batch_size = self._batch_size(None if loader is None else loader.batch_size)
         is_unbatched = loader is not None and loader.batch_size is None and loader.dataset is self

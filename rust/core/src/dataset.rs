@@ -52,7 +52,7 @@ impl Dataset {
     /// makes sure that later reads see today's files.
     pub fn join(&self, job: JobSettings) {
         if let Some(store) = self.store().ok().filter(|store| store.job == job) {
-            return store.forget_replaced();
+            return store.refresh();
         }
         let store = Arc::new(Store::new(self.catalog.clone(), job));
         let _previous = locked(self.store.get()).replace(store);

@@ -35,7 +35,7 @@ pub struct Stored {
 
 pub struct Loader {
     catalog: Arc<Catalog>,
-    pool: Pool,
+    pub pool: Pool,
     /// What reading a whole file showed, by its identity, so that none is read again to find out.
     verdicts: Mutex<FxHashMap<u128, Result<()>>>,
 }

@@ -1,6 +1,7 @@
 //! Gets a dataset's shards for the threads of one process, loading each once.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
@@ -15,11 +16,10 @@ use crate::pool::JobSettings;
 use crate::shard::{Residence, Shard};
 use crate::sys::locked;
 
-/// Source files stay mapped between passes up to these limits, which bound the page tables.
-const WARM_SHARDS: usize = 2048;
+/// Source files stay mapped between passes up to this size, which bounds the page tables.
 const WARM_BYTES: usize = 8 << 30;
-/// Decoded shards that indexing keeps pinned.
-const RECENT_SHARDS: usize = 4;
+/// However large they are, this many shards stay warm; however small, at most this many.
+const KEPT_SHARDS: RangeInclusive<usize> = 4..=2048;
 /// How often to look at a shard that another process is decoding.
 const POLL: Duration = Duration::from_millis(2);
 
@@ -36,9 +36,34 @@ struct State {
     /// Every shard and extract that something in this process holds.
     open: FxHashMap<u32, SmallVec<[Weak<Shard>; 1]>>,
     loading: FxHashSet<u32>,
-    warm: VecDeque<Arc<Shard>>,
-    warm_bytes: usize,
-    recent: VecDeque<Arc<Shard>>,
+    warm: Kept,
+    /// Decoded shards that indexing has used, so that it need not map one for every sample.
+    indexed: Kept,
+}
+
+/// The latest shards, up to a size.
+#[derive(Default)]
+struct Kept {
+    shards: VecDeque<Arc<Shard>>,
+    bytes: usize,
+}
+
+impl Kept {
+    /// Returns what the shard displaces. Unmapping is slow, so drop that after any lock.
+    #[must_use]
+    fn push(&mut self, shard: Arc<Shard>, most_bytes: usize) -> Vec<Arc<Shard>> {
+        self.bytes += shard.bytes.size();
+        self.shards.push_back(shard);
+        let oldest = || {
+            let most =
+                if self.bytes > most_bytes { KEPT_SHARDS.start() } else { KEPT_SHARDS.end() };
+            let is_over = self.shards.len() > *most;
+            let shard = self.shards.pop_front_if(|_| is_over)?;
+            self.bytes -= shard.bytes.size();
+            Some(shard)
+        };
+        std::iter::from_fn(oldest).collect()
+    }
 }
 
 /// What a caller needs of the shards that it asks for.
@@ -99,20 +124,24 @@ impl Store {
         Ok(())
     }
 
-    /// Forgets open shards whose files have been replaced, which an index need not show.
-    pub fn forget_replaced(&self) {
+    /// Gives up indexing's pins, and forgets shards whose files have been replaced, which an index
+    /// need not show.
+    pub fn refresh(&self) {
+        let indexed = std::mem::take(&mut locked(&self.state).indexed);
+        drop(indexed);
+        crate::sys::mapping::arm_guard();
         let mut replaced: Vec<_> = {
             let state = locked(&self.state);
             let open = state.open.iter().flat_map(|(&n, held)| held.iter().map(move |s| (n, s)));
             open.filter_map(|(number, shard)| Some((number, shard.upgrade()?))).collect()
         };
-        replaced.retain(|(_, shard)| !shard.source.is_current());
+        replaced.retain(|(_, shard)| !(shard.source.is_current() && shard.bytes.is_intact()));
         let mut state = locked(&self.state);
         for (number, _) in &replaced {
             state.open.remove(number);
         }
         if !replaced.is_empty() {
-            (state.warm, state.warm_bytes, state.recent) = Default::default();
+            state.warm = Kept::default();
         }
     }
 
@@ -135,11 +164,12 @@ impl Store {
         let mut whole = Whole(None);
         self.acquire(vec![pick.shard], &mut whole, interrupt)?;
         let shard = whole.0.expect("an urgent demand is met or fails");
-        if shard.residence != Residence::Source {
-            let mut state = locked(&self.state);
-            state.recent.truncate(RECENT_SHARDS - 1);
-            state.recent.push_front(shard.clone());
-        }
+        let most_bytes = match shard.residence {
+            Residence::Source => return Ok(shard),
+            Residence::Pool => self.loader.pool.first_limit() as usize / 2,
+            Residence::Private => 0,
+        };
+        let _displaced = locked(&self.state).indexed.push(shard.clone(), most_bytes);
         Ok(shard)
     }
 
@@ -172,7 +202,7 @@ impl Store {
             Outcome::Later => return Ok(Outcome::Later),
             Outcome::NoRoom => return Ok(Outcome::NoRoom),
         };
-        // Unmapping is slow, so what this displaces is dropped after the lock.
+
         let _displaced = locked(&self.state).register(number, &shard);
         loading.is_news = true;
         Ok(Outcome::Got(shard))
@@ -181,9 +211,8 @@ impl Store {
 
 impl State {
     fn find(&self, number: u32, suits: impl Fn(&Shard) -> bool) -> Option<Arc<Shard>> {
-        crate::sys::mapping::arm_guard();
         let mut open = self.open.get(&number)?.iter().filter_map(Weak::upgrade);
-        open.find(|shard| suits(shard) && shard.bytes.is_intact())
+        open.find(|shard| suits(shard))
     }
 
     /// Returns the shards that no longer stay warm.
@@ -194,17 +223,10 @@ impl State {
         let held = self.open.entry(number).or_default();
         held.retain(|shard| shard.strong_count() > 0);
         held.push(Arc::downgrade(shard));
-        if shard.residence == Residence::Source {
-            self.warm.push_back(shard.clone());
-            self.warm_bytes += shard.bytes.size();
+        match shard.residence {
+            Residence::Source => self.warm.push(shard.clone(), WARM_BYTES),
+            _ => Vec::new(),
         }
-        let oldest = || {
-            let is_over = self.warm.len() > WARM_SHARDS || self.warm_bytes > WARM_BYTES;
-            let shard = self.warm.pop_front_if(|_| is_over)?;
-            self.warm_bytes -= shard.bytes.size();
-            Some(shard)
-        };
-        std::iter::from_fn(oldest).collect()
     }
 }
 

@@ -56,12 +56,12 @@ impl<'a> Scout<'a> {
         let mut scouted = locked(&self.feed.scouted);
         let start = cursor.max(*scouted);
         *scouted = (start + stride(self.feed)).min(horizon).max(start);
-        (start < horizon).then(|| start..(start + PROBE_LEN).min(horizon))
+        (start < horizon).then(|| start..(start + PROBE_LEN).min(*scouted))
     }
 }
 
 fn stride(feed: &Feed) -> u64 {
-    (feed.plan.shard_period() / PROBES_PER_PERIOD).max(PROBE_LEN)
+    (feed.plan.shard_period() / PROBES_PER_PERIOD).max(1)
 }
 
 impl Demand for Scout<'_> {

@@ -78,6 +78,11 @@ impl Pool {
         Self { tiers: memory.into_iter().chain(disk).collect(), watched: Mutex::default() }
     }
 
+    /// The budget of the place that shards go to first.
+    pub fn first_limit(&self) -> u64 {
+        self.tiers.first().and_then(Tier::limit).unwrap_or(0)
+    }
+
     /// Maps and pins the shard, if it has been decoded.
     pub fn open(&self, key: Key) -> Option<Bytes> {
         let bytes = self.tiers.iter().find_map(|tier| tier.open(key))?;

@@ -108,7 +108,7 @@ impl Tier {
     }
 
     /// Measured again and again, so that the pool makes way for the trainer and for other jobs.
-    fn limit(&self) -> Option<u64> {
+    pub fn limit(&self) -> Option<u64> {
         let mut cached = locked(&self.limit);
         if cached.is_none_or(|(expiry, _)| Instant::now() > expiry) {
             let stats = self.region.with_directory(|job| Ok(rustix::fs::fstatvfs(job)?)).ok()?;
