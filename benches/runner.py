@@ -16,8 +16,8 @@ from workloads import DATA
 
 # A round is one epoch, or as much of it as a peer gets through in about this time.
 ROUND_SECONDS = 1.5
-# A first epoch's decoding is not spread evenly, so it gets longer.
-COLD_ROUND_SECONDS = 5.0
+# A first epoch cannot be cut short, since its decoding is not spread evenly. This rules it out.
+COLD_ROUND_SECONDS = 20.0
 HANG_SECONDS = 60.0
 
 _CONTEXT = multiprocessing.get_context("spawn")
@@ -49,6 +49,8 @@ class _Rounds:
         for batch in self._opened or self._open():
             counts.append(_touch(batch))
             if time.perf_counter() > deadline and self._contender.library != "shmstream":
+                if self._workload.is_cold:
+                    raise TimeoutError(f"the epoch takes more than {seconds} s")
                 self._batches = len(counts)
                 break
         return sum(counts)
@@ -60,7 +62,7 @@ class _Rounds:
             self._loader = None
             gc.collect()
             if self._path is not None:
-                shutil.rmtree(self._path)
+                shutil.rmtree(self._path, ignore_errors=True)
             # The peers decompress beside their source, so they read a directory of links to it.
             self._path = tempfile.mkdtemp(dir=self._scratch)
             for file in self._source.iterdir():
