@@ -76,7 +76,10 @@ def main() -> int:
         results = {seed: json.loads(report.read_text()) for seed, report in reports.items()}
     is_right = [show(seed, result["ranks"], samples) for seed, result in results.items()]
     used = {path for result in results.values() for path in result["regions"]}
-    left = sorted(path for path in used if os.path.exists(path))
+    status = subprocess.check_output([sys.executable, "-m", "shmstream", "status", "--json"])
+    # A job that is still live is someone else's torchrun.
+    dead = [job for job in json.loads(status)["jobs"] if not job["live"]]
+    left = sorted(used & {region["path"] for job in dead for region in job["regions"]})
     print(f"Left of the jobs' {len(used)} regions in /dev/shm and on disk: {left or 'nothing'}")
     return 0 if all(is_right) and used and not left else 1
 

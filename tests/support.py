@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from shmstream import MDSWriter, _native, merge_index
 
@@ -80,6 +82,20 @@ def command(*arguments):
     return subprocess.run(
         [script, *arguments], check=True, stdout=subprocess.PIPE, text=True
     ).stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def after_mounting(arguments):
+    """A command prefix that mounts something in a namespace of its own."""
+    script = f'mount {arguments} && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("cannot mount this file system")
+    return prefix
 
 
 def wait_until(condition):

@@ -10,7 +10,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import command, decodes, ids, leftovers, regions, wait_until
+from support import (
+    after_mounting,
+    command,
+    decodes,
+    ids,
+    leftovers,
+    regions,
+    wait_until,
+    write_numbered,
+)
 
 import shmstream
 from shmstream import StreamingDataLoader, StreamingDataset, _native
@@ -191,12 +200,74 @@ def test_something_else_under_our_name_is_avoided_and_reported(packed, shm_dir, 
     assert leftovers(target) == [bait.parent, bait]
 
 
-@pytest.mark.parametrize("arguments", [["status"], ["clean", "--dry-run", "--json"]])
+@pytest.mark.parametrize(
+    "arguments", [["status"], ["clean", "--dry-run", "--json"], ["doctor", "-h"]]
+)
 def test_the_commands_need_only_the_standard_library(arguments):
     # -S leaves out site-packages, and with it numpy and torch.
     environment = os.environ | {"PYTHONPATH": str(Path(shmstream.__file__).parents[1])}
     call = [sys.executable, "-S", "-m", "shmstream", *arguments]
     assert subprocess.check_output(call, env=environment, text=True) == command(*arguments)
+
+
+def test_cleaning_from_a_program_is_safe_in_mid_training(hold, packed):
+    batches = iter(StreamingDataLoader(StreamingDataset(packed, job_id="own"), 50))
+    first = ids([next(batches)])
+    kill(*hold("doomed"))
+    shmstream.clean_stale_shared_memory()
+    assert set(labels(regions())) == {"own"}
+    assert first + ids(batches) == list(range(4000))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+def test_root_cleans_for_all_users(start, shm_dir):
+    program = """
+        import os, sys
+        from shmstream import StreamingDataset
+
+        dataset = StreamingDataset(sys.argv[1], job_id=f"user{sys.argv[2]}")
+        os.setuid(int(sys.argv[2]))
+        print(dataset[0]["id"], flush=True)
+        sys.stdin.read()
+    """
+    shm_dir.chmod(0o1777)
+    data = write_numbered(shm_dir / "data", 5, 5, compression="zstd")
+    dead, live = processes = [start(program, data, user) for user in (12345, 12346)]
+    assert [process.stdout.readline() for process in processes] == ["0\n"] * 2
+    kill(dead)
+    own = json.loads(command("clean", "--json"))
+    assert (own["removed"], len(own["foreign"])) == ([], 2)
+    cleaned = json.loads(command("clean", "--all-users", "--json"))
+    assert (labels(cleaned["removed"]), labels(cleaned["live"])) == (["user12345"], ["user12346"])
+    assert cleaned["foreign"] == []
+    assert sorted(path.name for path in shm_dir.iterdir()) == ["data", "shmstream-12346"]
+    assert live.poll() is None
+
+
+def test_only_mosaics_unused_files_are_removed(run, tmp_path):
+    program = """
+        import json, mmap, os, subprocess, sys
+        from pathlib import Path
+
+        def clean(*options):
+            call = [sys.executable, "-m", "shmstream", "clean", "--json", *options]
+            return json.loads(subprocess.check_output(call)).get("mosaic")
+
+        shm, temporary = Path("/dev/shm"), Path(os.environ["TMPDIR"])
+        stale = [shm / "000000_locals", shm / "000000_barrier", temporary / "000007_cache_filelock"]
+        live = [shm / "000001_locals", shm / "000001_resume", temporary / "000001_cache_filelock"]
+        for path in [*stale, *live, shm / "000002_notes"]:
+            path.write_bytes(b"x")
+        with live[0].open("r+b") as file:
+            mapping = mmap.mmap(file.fileno(), 1)
+        assert clean() is None
+        assert clean("--mosaic", "--dry-run") == clean("--mosaic") == sorted(map(str, stale))
+        print(*sorted(path.name for path in [*shm.iterdir(), *temporary.iterdir()]))
+    """
+    (tmp_path / "temporary").mkdir()
+    prefix = after_mounting("-t tmpfs tmpfs /dev/shm")
+    left = run(program, prefix=prefix, TMPDIR=str(tmp_path / "temporary")).split()
+    assert left == ["000001_cache_filelock", "000001_locals", "000001_resume", "000002_notes"]
 
 
 def test_an_orphaned_worker_does_not_block_a_rerun(hold, packed):

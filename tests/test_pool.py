@@ -10,7 +10,17 @@ import time
 from pathlib import Path
 
 import pytest
-from support import bytes_read, decodes, ids, leftovers, regions, wait_until, write, write_numbered
+from support import (
+    after_mounting,
+    bytes_read,
+    decodes,
+    ids,
+    leftovers,
+    regions,
+    wait_until,
+    write,
+    write_numbered,
+)
 from torch.utils.data import DataLoader
 
 from shmstream import Stream, StreamingDataLoader, StreamingDataset
@@ -114,15 +124,6 @@ READ_EPOCH = """
     assert sorted(ids(StreamingDataLoader(dataset, 64))) == list(range(dataset.size))
     print(json.dumps(regions()))
 """
-
-
-def after_mounting(arguments):
-    """A command prefix that mounts something in a namespace of its own."""
-    script = f'mount {arguments} && exec "$@"'
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-    if subprocess.run([*prefix, "true"]).returncode:
-        pytest.skip("cannot mount this file system")
-    return prefix
 
 
 def test_pins_hold_on_overlayfs(packed, run, tmp_path, cache_dir):

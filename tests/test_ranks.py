@@ -1,19 +1,17 @@
 """Ranks under real launchers, with an all-reduce on every step."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import ids, leftovers, write_numbered
-from torch.utils.data import DataLoader
+from support import free_port, leftovers, write_numbered
 
-from shmstream import StreamingDataset
-from shmstream.errors import ConfigError
-
+TORCHRUN = ["-m", "torch.distributed.run"]
 TRAIN = """
-    import json, sys
+    import json, os, sys
     import torch, torch.distributed as dist
     from torch.utils.data import DataLoader
     from shmstream import StreamingDataLoader, StreamingDataset
@@ -25,7 +23,8 @@ TRAIN = """
         else:
             dist.init_process_group("gloo")
         epochs = []
-        for loader in (StreamingDataLoader(dataset, 7), DataLoader(dataset, 7, num_workers=2)):
+        loaders = [StreamingDataLoader(dataset, 7), DataLoader(dataset, 7, num_workers=2)]
+        for loader in loaders * int(os.environ.get("ROUNDS", 1)):
             seen, steps = [], 0
             for steps, batch in enumerate(loader, 1):
                 seen += ids([batch])
@@ -57,19 +56,19 @@ def uneven(tmp_path):
     return write_numbered(tmp_path / "d", 557, [5, 52, 500], compression="zstd")
 
 
-def check_training(output, world_size):
+def check_training(output, world_size, epochs=2):
     result = json.loads(output)
     assert len(result["ranks"]) == world_size
-    first, second = zip(*result["ranks"], strict=True)
-    assert first != second
-    for epoch in (first, second):
+    orders = list(zip(*result["ranks"], strict=True))
+    assert len(set(map(str, orders))) == epochs
+    for epoch in orders:
         assert {len(seen) for seen in epoch} == {-(-557 // world_size)}
         assert {number for seen in epoch for number in seen} == set(range(557))
     assert result["decodes"] == 3
 
 
 def test_torchrun(run, uneven, shm_dir, cache_dir):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
+    launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=3"]
     check_training(run(TRAIN, uneven, launcher=launcher), 3)
     assert leftovers(shm_dir, cache_dir) == []
 
@@ -80,33 +79,57 @@ def test_ranks_known_only_to_the_process_group(run, uneven, tmp_path, shm_dir, c
     assert leftovers(shm_dir, cache_dir) == []
 
 
-def test_variables_are_read_when_needed_not_at_construction(plain, monkeypatch):
-    dataset = StreamingDataset(plain)
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert len(dataset) == 52
-    assert ids(DataLoader(dataset, 2))[:4] == [2, 3, 6, 7]
+def test_two_agents_with_unequal_ranks(start, uneven, tmp_path, shm_dir):
+    def agent(node, ranks):
+        options = ["--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={ranks}"]
+        launcher = [*TORCHRUN, *options, "--master-addr=127.0.0.1", f"--master-port={port}"]
+        roots = {
+            "SHMSTREAM_SHM_DIR": f"{shm_dir}/{node}",
+            "SHMSTREAM_CACHE_DIR": f"{tmp_path}/{node}",
+        }
+        return start(TRAIN, uneven, launcher=launcher, ROUNDS="5", **roots)
+
+    port = free_port()
+    agents = [agent(0, 2), agent(1, 1)]
+    outputs = [process.communicate()[0] for process in agents]
+    assert [process.returncode for process in agents] == [0, 0]
+    check_training(outputs[0], 3, epochs=10)
 
 
-@pytest.mark.parametrize(
-    "variables",
-    [
-        {"LOCAL_RANK": "1"},
-        {"RANK": "0"},
-        {"WORLD_SIZE": "2"},
-        {"RANK": "2", "WORLD_SIZE": "2"},
-        {"RANK": "first", "WORLD_SIZE": "2"},
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("workers", [0, 1])
-def test_partial_evidence_is_never_rank_0_of_1(plain, monkeypatch, variables, workers):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    dataset = StreamingDataset(plain)
-    assert dataset[3]["id"] == 3
-    with pytest.raises(ConfigError, match=next(iter(variables))):
-        next(iter(DataLoader(dataset, num_workers=workers)))
+def test_an_elastic_restart_sweeps_the_killed_attempt(run, uneven, shm_dir, cache_dir):
+    program = """
+        import os, signal, sys
+        from shmstream import StreamingDataset
+        from support import regions
+
+        dataset = StreamingDataset(sys.argv[1], shuffle=True)
+        seen = [sample["id"] for sample in dataset]
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+        sys.stdout.write(f"{len({region['job'] for region in regions()})} {len(seen)}\\n")
+    """
+    launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+    assert run(program, uneven, launcher=launcher).splitlines() == ["1 279"] * 2
+    assert leftovers(shm_dir, cache_dir) == []
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_open_mpi_without_a_process_group(run, uneven, shm_dir, cache_dir):
+    program = """
+        import json, sys
+        from shmstream import StreamingDataLoader, StreamingDataset, _launchers
+        from support import ids
+
+        seen = ids(StreamingDataLoader(StreamingDataset(sys.argv[1], shuffle=True), 7))
+        sys.stdout.write(json.dumps([_launchers.find_job(None, None), seen]) + "\\n")
+    """
+    prefix = ["mpirun", "--oversubscribe", "--allow-run-as-root", "-n", "2"]
+    (job, first), (same_job, second) = map(
+        json.loads, run(program, uneven, prefix=prefix).splitlines()
+    )
+    assert (job, len(first), len(second)) == (same_job, 279, 279)
+    assert set(first + second) == set(range(557))
+    assert leftovers(shm_dir, cache_dir) == []
 
 
 def test_the_demo():

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from shmstream._native import VERSION as _VERSION
+from shmstream.cleanup import clean_stale_shared_memory
 from shmstream.errors import ShmStreamError
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ __all__ = [
     "Stream",
     "StreamingDataLoader",
     "StreamingDataset",
+    "clean_stale_shared_memory",
     "merge_index",
 ]
 

@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 _T = TypeVar("_T")
 
 
-def _caller(kind: type[_T], *method_names: str) -> _T | None:
+def caller(kind: type[_T], *method_names: str) -> _T | None:
     """The nearest object of that kind which is running one of those methods."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -42,19 +42,19 @@ def _describe(iterator: _BaseDataLoaderIter) -> Loader:
 
 def iterating_loader() -> Loader | None:
     """The DataLoader, without workers, that is asking for data."""
-    iterator = _caller(_BaseDataLoaderIter, "__init__", "__next__")
+    iterator = caller(_BaseDataLoaderIter, "__init__", "__next__")
     return None if iterator is None else _describe(iterator)
 
 
 def measuring_loader() -> Loader | None:
     """The DataLoader that is asking for its dataset's length."""
-    loader = _caller(DataLoader, "__len__")
+    loader = caller(DataLoader, "__len__")
     return None if loader is None else Loader(loader.dataset, loader.batch_size)
 
 
 def worker_pass() -> object | None:
     """An object that is the same throughout one pass of this worker, and new in the next."""
-    return _caller(_BaseDatasetFetcher, "__init__", "fetch")
+    return caller(_BaseDatasetFetcher, "__init__", "fetch")
 
 
 class Workers:
@@ -73,7 +73,7 @@ class Workers:
     def attached(cls, create: "Callable[[Workers], _T]") -> _T | None:
         """What `create` made, once, for the iterator that is now starting its workers."""
         # A forked worker still has its parent's frames.
-        iterator = None if get_worker_info() else _caller(_BaseDataLoaderIter, "__init__")
+        iterator = None if get_worker_info() else caller(_BaseDataLoaderIter, "__init__")
         if iterator is None or iterator._num_workers == 0:
             return None
         if "_shmstream" not in vars(iterator):

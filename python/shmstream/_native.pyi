@@ -11,7 +11,9 @@ __all__ = [
     "ShardBuilder",
     "array_header",
     "describe_column",
+    "job_name",
     "leave_jobs",
+    "roots",
     "survey",
 ]
 
@@ -101,4 +103,6 @@ class Survey(TypedDict):
     failures: list[Failure]
 
 def survey(remove_dead: bool) -> Survey: ...
+def roots() -> tuple[str, list[str]]: ...
+def job_name(label: str, token: str) -> str: ...
 def leave_jobs() -> None: ...

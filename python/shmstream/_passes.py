@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, Protocol
 from torch.utils.data import Dataset, get_worker_info
 
 from shmstream import _dataloader, _native
-from shmstream._identity import Job, Ranks, resolve_job, resolve_ranks
+from shmstream._identity import Ranks, resolve_job, resolve_ranks
+from shmstream._launchers import Job
 from shmstream._mailbox import Mailbox
 from shmstream._shards import Shards
 from shmstream.errors import ConfigError, ShmStreamError, UsageError
@@ -84,10 +85,10 @@ class Passes:
         """Makes the pass raise if the epoch is changed under it."""
         self._open[open_pass] = epoch
 
-    def ranks(self) -> Ranks:
+    def ranks(self, is_reading: bool = True) -> Ranks:
         if self._ticket is not None:
             return Ranks(*self._ticket.read("ranks"))
-        return resolve_ranks(self._explicit_ranks)
+        return resolve_ranks(self._explicit_ranks, is_reading)
 
     def job(self) -> Job:
         if self._ticket is not None:

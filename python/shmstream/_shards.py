@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from shmstream import _codecs, _native
-from shmstream._identity import Job
+from shmstream._launchers import Job
 from shmstream.errors import CollateError
 
 

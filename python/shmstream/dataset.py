@@ -1,12 +1,13 @@
 """The dataset."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shmstream import _arguments, _dataloader, _native
+from shmstream import _accelerate, _arguments, _dataloader, _native, _slurm
 from shmstream._arguments import PathLike
 from shmstream._identity import explicit_ranks
 from shmstream._passes import Passes, Start
@@ -102,6 +103,9 @@ class StreamingDataset(IterableDataset[Any]):
         self.num_samples: int = shards.reader.samples
         job_id = None if job_id is None else str(job_id)
         self._passes = Passes(shards, explicit_ranks(rank, world_size), job_id)
+        # Here, because such a job hangs before it reads any data.
+        if mismatch := _slurm.gpu_mismatch():
+            warnings.warn(mismatch, stacklevel=2)
 
     @property
     def size(self) -> int:
@@ -153,7 +157,7 @@ class StreamingDataset(IterableDataset[Any]):
         return self.__transform is not None or any(map(self._overrides, hooks))
 
     def _rank_len(self, batch_size: int, of_last_rank: bool = False) -> int:
-        rank, world_size, _ = self._passes.ranks()
+        rank, world_size, _ = self._passes.ranks(is_reading=False)
         rank = world_size - 1 if of_last_rank else rank
         return self._passes.shards.reader.rank_len(self.tail, rank, world_size, batch_size)
 
@@ -172,6 +176,7 @@ class StreamingDataset(IterableDataset[Any]):
     ) -> _native.Pass:
         """Starts this process's part of the next pass."""
         start = self._passes.begin()
+        _accelerate.check_not_split_again(start.ranks.world_size)
         plan = self._plan(start, loader or start.loader)
         opened = read(self._passes.shards.join(start.job), plan)
         self._passes.watch(opened, start.epoch)

@@ -1,10 +1,10 @@
-"""The `shmstream` command. `status` and `clean` import neither torch nor numpy."""
+"""The `shmstream` command. It imports neither torch nor numpy."""
 
 import argparse
 from collections.abc import Sequence
 
 from shmstream import __version__
-from shmstream.cli import jobs
+from shmstream.cli import doctor, jobs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("status", "List your jobs, live or dead, with their bytes.").set_defaults(run=jobs.status)
     clean = add("clean", "Remove what your dead jobs left behind. Safe at any moment.")
     clean.add_argument("--dry-run", action="store_true", help="only show what would be removed")
+    clean.add_argument("--all-users", action="store_true", help="as root, clean for every user")
+    clean.add_argument(
+        "--mosaic", action="store_true", help="also remove MosaicML Streaming's unused files"
+    )
     clean.set_defaults(run=jobs.clean)
+    summary = "Show this process's rank, job and room, and flag known traps."
+    add("doctor", summary).set_defaults(run=doctor.doctor)
 
     arguments = parser.parse_args(argv)
     exit_status: int = arguments.run(arguments)

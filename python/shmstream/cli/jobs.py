@@ -1,11 +1,14 @@
 """`shmstream status` and `shmstream clean`."""
 
 import argparse
+import contextlib
 import json
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from shmstream import _native
+from shmstream import _mosaic_leftovers, _native
+from shmstream.cli import text
 
 if TYPE_CHECKING:
     from shmstream._native import RegionReport, Survey
@@ -18,19 +21,58 @@ def status(arguments: argparse.Namespace) -> int:
 
 
 def clean(arguments: argparse.Namespace) -> int:
+    if arguments.all_users and os.geteuid() != 0:
+        sys.exit("shmstream: only root can use --all-users")
     survey = _native.survey(remove_dead=not arguments.dry_run)
+    if arguments.all_users:
+        _add_other_users(survey, remove_dead=not arguments.dry_run)
     regions = survey["regions"]
     removed = _by_job(
         [r for r in regions if (not r["live"] if arguments.dry_run else r["removed"])]
     )
     live = _by_job([region for region in regions if region["live"]])
     freed = sum(job["bytes"] for job in removed)
-    summary = (
-        f"{'Would remove' if arguments.dry_run else 'Removed'} {_count(removed, 'dead job')} "
-        f"({_size(freed)}), leaving {_count(live, 'live job')}."
-    )
+    verb = "Would remove" if arguments.dry_run else "Removed"
+    lines = [
+        *_table(removed),
+        f"{verb} {text.count(len(removed), 'dead job')} ({text.size(freed)}), "
+        f"leaving {text.count(len(live), 'live job')}.",
+    ]
     result = {"dry_run": arguments.dry_run, "removed": removed, "bytes": freed, "live": live}
-    return _finish(arguments, survey, result, [*_table(removed), summary])
+    if arguments.mosaic:
+        result["mosaic"] = files = _clean_mosaic(arguments, survey)
+        lines += [*files, f"{verb} {text.count(len(files), 'file')} of MosaicML Streaming."]
+    return _finish(arguments, survey, result, lines)
+
+
+def _add_other_users(survey: "Survey", remove_dead: bool) -> None:
+    """Acts as each directory's owner, so that nothing they put there can mislead root."""
+    owners = {}
+    for path in survey["foreign"]:
+        with contextlib.suppress(FileNotFoundError):
+            owners[path] = os.lstat(path).st_uid
+    survey["foreign"] = [path for path, owner in owners.items() if owner == 0]
+    for owner in sorted(set(owners.values()) - {0}):
+        os.seteuid(owner)
+        try:
+            theirs = _native.survey(remove_dead)
+        finally:
+            os.seteuid(0)
+        survey["regions"] += theirs["regions"]
+        survey["failures"] += theirs["failures"]
+        survey["foreign"] += [path for path in theirs["foreign"] if owners.get(path) == owner]
+
+
+def _clean_mosaic(arguments: argparse.Namespace, survey: "Survey") -> list[str]:
+    cleaned = []
+    for path in _mosaic_leftovers.find_unused(any_owner=arguments.all_users):
+        try:
+            if not arguments.dry_run:
+                path.unlink(missing_ok=True)
+            cleaned.append(str(path))
+        except OSError as error:
+            survey["failures"].append({"path": str(path), "error": str(error)})
+    return cleaned
 
 
 def _by_job(regions: "list[RegionReport]") -> list[dict[str, Any]]:
@@ -66,15 +108,6 @@ def _table(jobs: list[dict[str, Any]]) -> list[str]:
     rows = [("JOB", "STATE", "SIZE", "PATH")] if jobs else []
     for job in jobs:
         state = "live" if job["live"] else "dead"
-        rows += [(job["job"], state, _size(r["bytes"]), r["path"]) for r in job["regions"]]
+        rows += [(job["job"], state, text.size(r["bytes"]), r["path"]) for r in job["regions"]]
     width = max((len(row[0]) for row in rows), default=0)
     return [f"{job:{width}}  {state:5}  {size:>10}  {path}" for job, state, size, path in rows]
-
-
-def _count(jobs: list[dict[str, Any]], noun: str) -> str:
-    return f"{len(jobs)} {noun}{'' if len(jobs) == 1 else 's'}"
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

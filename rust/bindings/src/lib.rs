@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]
-    use crate::regions::{leave_jobs, survey};
+    use crate::regions::{job_name, leave_jobs, roots, survey};
     #[pymodule_export]
     use crate::writer::{ShardBuilder, array_header, describe_column};
 

@@ -1,9 +1,10 @@
 //! Listing, cleaning and leaving jobs.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 
 use pyo3::prelude::*;
-use shmstream_core::region::{Region, cleaner};
+use shmstream_core::region::{self, Region, cleaner};
 
 #[derive(IntoPyObject)]
 struct RegionReport {
@@ -52,4 +53,15 @@ pub fn survey(py: Python, remove_dead: bool) -> Survey {
 #[pyfunction]
 pub fn leave_jobs(py: Python) {
     py.detach(Region::leave_all);
+}
+
+/// The root in shared memory, and those on disk.
+#[pyfunction]
+pub fn roots() -> (OsString, Vec<OsString>) {
+    (region::roots::memory().into(), region::roots::disks().into_iter().map(Into::into).collect())
+}
+
+#[pyfunction]
+pub fn job_name(label: OsString, token: OsString) -> String {
+    region::job_name(&label.to_string_lossy(), token.as_bytes())
 }
