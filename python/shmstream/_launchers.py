@@ -75,10 +75,8 @@ def _from_slurm() -> Finding | None:
     return _pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if _slurm.is_step() else None
 
 
-def _from_standard() -> Finding:
+def _check_standard(found: Finding) -> None:
     """torchrun, DeepSpeed, Ray Train, Composer and the like."""
-    found = _pair("RANK", "WORLD_SIZE")
-    assert found is not None
     if _count("LOCAL_RANK") > found.rank or _count("LOCAL_WORLD_SIZE") > found.world_size:
         evidence = _show("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         raise _unclear(evidence, "they contradict each other")
@@ -90,15 +88,13 @@ def _from_standard() -> Finding:
         outer = _from_mpi() or _from_slurm()
         if outer and outer.world_size == found.world_size and outer.rank != found.rank:
             raise _unclear(f"{found.evidence}, {outer.evidence}", "they contradict each other")
-    return found
 
 
 def _from_lightning() -> Finding:
-    evidence = _show("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
-    if not _has("LOCAL_RANK", "WORLD_SIZE") or _number("NODE_RANK", 0) > 0:
-        raise _unclear(evidence, "RANK is missing")
-    world_size = _number("WORLD_SIZE", 1)
-    return Finding(_number("LOCAL_RANK", 0, world_size - 1), world_size, evidence)
+    is_first_node = _has("LOCAL_RANK", "WORLD_SIZE") and _number("NODE_RANK", 0) == 0
+    if is_first_node and (found := _pair("LOCAL_RANK", "WORLD_SIZE")):
+        return found
+    raise _unclear(_show("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"), "RANK is missing")
 
 
 def _check_alone() -> None:
@@ -111,8 +107,9 @@ def _check_alone() -> None:
 
 def find_rank(is_reading: bool) -> Finding:
     """The rank when there is no process group. For a length, all ranks must answer alike."""
-    if _has("RANK"):
-        return _from_standard()
+    if _has("RANK") and (found := _pair("RANK", "WORLD_SIZE")):
+        _check_standard(found)
+        return found
     if _has("NODE_RANK") and (_has("LOCAL_RANK") or _has("WORLD_SIZE")):
         if is_reading:
             return _from_lightning()

@@ -94,14 +94,7 @@ impl Loader {
                 Lookup::Claimed => return Ok(Outcome::Later),
                 Lookup::NoRoom if effort != Effort::DecodeAnywhere => return Ok(Outcome::NoRoom),
                 Lookup::NoRoom => {
-                    let no_memory = |_| Error::out_of_memory(key.bytes, source.path.display());
-                    let mut bytes = Vec::new();
-                    decode(&mut |piece| {
-                        bytes.try_reserve(piece.len()).map_err(no_memory)?;
-                        bytes.extend_from_slice(piece);
-                        Ok(())
-                    })?;
-                    (Bytes::from(bytes), Residence::Private)
+                    (decode_privately(source, key.bytes, decode)?, Residence::Private)
                 }
             }
         } else {
@@ -114,4 +107,20 @@ impl Loader {
         Shard::new(bytes, source.clone(), format, info.schema, info.samples, residence)
             .map(Outcome::Got)
     }
+}
+
+/// Grows with what is really decoded, because `raw_bytes` is only the index's word.
+fn decode_privately(
+    source: &SourceFile,
+    raw_bytes: u64,
+    decode: impl Fn(Sink) -> Result<()>,
+) -> Result<Bytes> {
+    let no_memory = |_| Error::out_of_memory(raw_bytes, source.path.display());
+    let mut bytes = Vec::new();
+    decode(&mut |piece| {
+        bytes.try_reserve(piece.len()).map_err(no_memory)?;
+        bytes.extend_from_slice(piece);
+        Ok(())
+    })?;
+    Ok(bytes.into())
 }

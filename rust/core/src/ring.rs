@@ -1,7 +1,7 @@
 //! The prefetch ring: threads gather a feed's chunks ahead of one consumer, who gets them in order.
 //!
 //! The consumer supplies the memory for large byte strings, and when it would otherwise wait, it
-//! gathers too. It never takes work that could block, so it is always free to notice a signal.
+//! gathers too. It never opens or decodes a shard, so only a page fault can keep it from a signal.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -95,7 +95,8 @@ impl<T: Target> Ring<T> {
         for _ in 0..chunks.min(depth).min(cpus as u64) {
             ring.spawn("shmstream-ring", Shared::work, running.clone())?;
         }
-        for _ in 0..if ring.shared.feed.catalog().has_compression() { cpus } else { 0 } {
+        let scouts = if ring.shared.feed.catalog().has_compression() { cpus } else { 0 };
+        for _ in 0..scouts {
             let scout = ring.spawn("shmstream-scout", Shared::scout, running.clone())?;
             ring.scouts.push(scout);
         }
