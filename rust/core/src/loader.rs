@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::pool::{JobSettings, Key, Lookup, Pool, Sink};
+use crate::pool::{JobSettings, Key, Outcome, Pool, Sink};
 use crate::shard::{Residence, Shard};
 use crate::source::SourceFile;
 use crate::sys::locked;
@@ -18,13 +18,6 @@ pub enum Effort {
     OnlyIfDecoded,
     DecodeIntoPool,
     DecodeAnywhere,
-}
-
-pub enum Outcome<T> {
-    Got(T),
-    /// Someone else is at it, or the effort was too small. Ask again.
-    Later,
-    NoRoom,
 }
 
 /// The file that holds a shard.
@@ -85,15 +78,15 @@ impl Loader {
             verdict
         };
         let (bytes, residence) = if stored.is_compressed {
-            let lookup = match effort {
-                Effort::OnlyIfDecoded => self.pool.open(key).map_or(Lookup::Claimed, Lookup::Found),
+            let pooled = match effort {
+                Effort::OnlyIfDecoded => self.pool.open(key).map_or(Outcome::Later, Outcome::Got),
                 _ => self.pool.open_or_fill(key, decode)?,
             };
-            match lookup {
-                Lookup::Found(bytes) => (bytes, Residence::Pool),
-                Lookup::Claimed => return Ok(Outcome::Later),
-                Lookup::NoRoom if effort != Effort::DecodeAnywhere => return Ok(Outcome::NoRoom),
-                Lookup::NoRoom => {
+            match pooled {
+                Outcome::Got(bytes) => (bytes, Residence::Pool),
+                Outcome::Later => return Ok(Outcome::Later),
+                Outcome::NoRoom if effort != Effort::DecodeAnywhere => return Ok(Outcome::NoRoom),
+                Outcome::NoRoom => {
                     (decode_privately(source, key.bytes, decode)?, Residence::Private)
                 }
             }

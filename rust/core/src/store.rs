@@ -10,9 +10,9 @@ use smallvec::SmallVec;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::loader::{Effort, Loader, Outcome, Stored};
+use crate::loader::{Effort, Loader, Stored};
 use crate::order::Pick;
-use crate::pool::JobSettings;
+use crate::pool::{JobSettings, Outcome};
 use crate::shard::{Residence, Shard};
 use crate::sys::locked;
 

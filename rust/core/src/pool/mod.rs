@@ -32,10 +32,11 @@ pub struct JobSettings {
     pub disk_limit_bytes: Option<u64>,
 }
 
-pub enum Lookup {
-    Found(Bytes),
-    /// A live process is decoding it. Ask again soon.
-    Claimed,
+/// What came of asking for a shard.
+pub enum Outcome<T> {
+    Got(T),
+    /// Someone else is at it, or the effort was too small. Ask again soon.
+    Later,
     NoRoom,
 }
 
@@ -91,9 +92,13 @@ impl Pool {
     }
 
     /// Maps and pins the shard, after running `decode` if no one else has or is.
-    pub fn open_or_fill(&self, key: Key, decode: impl Fn(Sink) -> Result<()>) -> Result<Lookup> {
+    pub fn open_or_fill(
+        &self,
+        key: Key,
+        decode: impl Fn(Sink) -> Result<()>,
+    ) -> Result<Outcome<Bytes>> {
         if let Some(bytes) = self.open(key) {
-            return Ok(Lookup::Found(bytes));
+            return Ok(Outcome::Got(bytes));
         }
         let number = key.hash as u64;
         let stalls = locked(&self.watched).get(&key.hash).map_or(0, |watch| watch.stalls);
@@ -101,18 +106,18 @@ impl Pool {
         let mut regions = self.tiers.iter().map(|tier| &tier.region);
         let Some((region, claim)) = regions.find_map(|r| Some((r, r.claim(claim_number).ok()?)))
         else {
-            return Ok(Lookup::NoRoom);
+            return Ok(Outcome::NoRoom);
         };
         let progress = region.progress(number);
         let Some(_claim) = claim else {
             self.watch(key, progress.load(Relaxed));
-            return Ok(Lookup::Claimed);
+            return Ok(Outcome::Later);
         };
         progress.fetch_add(1, Relaxed);
         locked(&self.watched).remove(&key.hash);
         // Its last holder may have finished since we looked.
         if let Some(bytes) = self.open(key) {
-            return Ok(Lookup::Found(bytes));
+            return Ok(Outcome::Got(bytes));
         }
         for tier in &self.tiers {
             let Some(draft) = tier.draft(key) else { continue };
@@ -128,10 +133,10 @@ impl Pool {
                 drop(draft);
                 tier.note_full();
             } else if let Ok(bytes) = decoded.map(|()| draft.publish())? {
-                return Ok(Lookup::Found(bytes));
+                return Ok(Outcome::Got(bytes));
             }
         }
-        Ok(Lookup::NoRoom)
+        Ok(Outcome::NoRoom)
     }
 
     fn watch(&self, key: Key, progress: u64) {

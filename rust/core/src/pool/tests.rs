@@ -17,12 +17,12 @@ fn key(shard: u8) -> Key {
     Key { hash: u128::from(shard) << 8, bytes: SHARD_BYTES }
 }
 
-fn fill(pool: &Pool, shard: u8) -> Lookup {
+fn fill(pool: &Pool, shard: u8) -> Outcome<Bytes> {
     pool.open_or_fill(key(shard), |sink| sink(&[shard; SHARD_BYTES as usize])).unwrap()
 }
 
 fn pin(pool: &Pool, shard: u8) -> Bytes {
-    let Lookup::Found(bytes) = fill(pool, shard) else { panic!("shard {shard} was not placed") };
+    let Outcome::Got(bytes) = fill(pool, shard) else { panic!("shard {shard} was not placed") };
     assert_eq!(bytes.array(100), Some([shard]));
     bytes
 }
@@ -39,7 +39,7 @@ fn pinned_shards_stay_and_unpinned_ones_make_room() {
     drop(pin(&pool, 2));
     let _third = pin(&pool, 3);
     assert!(pool.open(key(1)).is_some() && pool.open(key(2)).is_none());
-    assert!(matches!(fill(&pool, 4), Lookup::NoRoom));
+    assert!(matches!(fill(&pool, 4), Outcome::NoRoom));
     assert_eq!(pool.tiers[0].region.used_bytes().load(Relaxed), 2 * SHARD_BYTES);
 }
 
@@ -66,13 +66,13 @@ fn a_claim_is_respected_until_it_stalls() {
     let (stalled, waiter) = (pool(&[(root.path(), 4)]), pool(&[(root.path(), 4)]));
     let waits = Cell::new(0);
     let late = stalled.open_or_fill(key(1), |sink| {
-        while matches!(fill(&waiter, 1), Lookup::Claimed) {
+        while matches!(fill(&waiter, 1), Outcome::Later) {
             waits.set(waits.get() + 1);
             std::thread::sleep(STALL / 10);
         }
         sink(&[1; SHARD_BYTES as usize])
     });
-    assert!(waits.get() > 1 && matches!(late, Ok(Lookup::Found(_))));
+    assert!(waits.get() > 1 && matches!(late, Ok(Outcome::Got(_))));
     assert_eq!(decodes(&waiter), [2]);
 }
 
