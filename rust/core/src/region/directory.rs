@@ -99,6 +99,10 @@ impl Directory {
 
     /// Removes the job `name` from this user's directory, unless it has a member.
     pub fn remove_job_if_dead(&self, name: &str) -> io::Result<bool> {
+        // An empty one has no member, and a full file system may have no inode to lock it with.
+        if rustix::fs::unlinkat(self, name, AtFlags::REMOVEDIR).is_ok() {
+            return Ok(true);
+        }
         let job = self.child(name)?;
         let Some(_exclusive) = job.lock_job(Access::Exclusive)? else { return Ok(false) };
         for file in job.names()?.iter().filter(|&file| file != MEMBERS) {

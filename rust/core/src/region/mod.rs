@@ -91,8 +91,15 @@ impl Region {
 
     fn enter(root: &Path, name: &str) -> io::Result<Option<(Directory, Directory, LockFile)>> {
         let user = Directory::create_for_user(root)?;
-        let job = user.create_child(name)?;
-        Ok(job.lock_job(Access::Shared)?.map(|members| (user, job, members)))
+        let locked =
+            user.create_child(name).and_then(|job| Ok((job.lock_job(Access::Shared)?, job)));
+        let (members, job) = locked.inspect_err(|error| {
+            // After a lost race the caller tries again, and tidying would make others lose too.
+            if error.kind() != io::ErrorKind::NotFound {
+                tidy(&user, name);
+            }
+        })?;
+        Ok(members.map(|members| (user, job, members)))
     }
 
     /// Leaves every region of this process. Shards that are mapped stay readable.
@@ -152,6 +159,10 @@ impl Drop for Region {
 fn depart(user: &Directory, name: &str, members: &LockFile) {
     // Closing is not enough: the counters' mapping keeps the lock.
     let _ = members.unlock(LIVENESS_BYTE);
+    tidy(user, name);
+}
+
+fn tidy(user: &Directory, name: &str) {
     let _ = user.remove_job_if_dead(name);
     user.remove_if_empty();
 }
