@@ -4,7 +4,7 @@ PYTHON ?= python3
 UV := $(ENVS)/tools/bin/uv
 DEV := $(ENVS)/dev/bin
 
-.PHONY: demo test test-oldest bench fixtures lint format
+.PHONY: demo test test-oldest soak bench fixtures lint format
 
 demo: env-dev
 	$(DEV)/python examples/demo.py
@@ -17,6 +17,11 @@ test: env-dev
 test-oldest: env-oldest
 	$(ENVS)/oldest/bin/python -m pytest -n 2 --timeout 300 \
 		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py
+
+# The survival tests at their full counts. SEED=1 and so on vary their random choices.
+soak: env-dev
+	SOAK=1 $(DEV)/python -m pytest --timeout 900 -vs --durations 0 \
+		tests/test_survival.py tests/test_survival_memory.py tests/test_scenarios_jobs.py $(ARGS)
 
 bench: env-bench
 	$(ENVS)/bench/bin/python -m pytest benches -vs -rs $(ARGS)

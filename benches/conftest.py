@@ -1,8 +1,10 @@
-"""Prints the rates, and each ratio beside its target."""
+"""Prints the rates, each ratio beside its target, and the waits."""
 
 import pytest
+from waits import Waits
 
 _RATES: dict[str, dict[str, float]] = {}
+_WAITS: dict[str, Waits] = {}
 
 PEERS = ("litdata", "mosaic")
 # The workload, our mode, what it is held against, and the ratio to reach.
@@ -25,8 +27,28 @@ def rates():
     return _RATES
 
 
+@pytest.fixture
+def waits():
+    return _WAITS
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
+    if _RATES:
+        _report_rates(terminalreporter)
+    if _WAITS:
+        _report_waits(terminalreporter)
+
+
+def _report_waits(terminalreporter):
+    terminalreporter.section("wait per step, in milliseconds")
+    terminalreporter.write_line(f"{'':32}{'median':>10}{'mean':>10}{'99%':>10}{'first':>10}")
+    for case, waits in _WAITS.items():
+        figures = "".join(f"{1000 * seconds:10.3f}" for seconds in waits)
+        terminalreporter.write_line(f"{case:32}{figures}")
+
+
+def _report_rates(terminalreporter):
     write = terminalreporter.write_line
     terminalreporter.section("samples per second")
     for workload, rates in _RATES.items():

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from support import write_numbered
+
+pytest.register_assert_rewrite("support")
+
+from support import write_numbered  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -54,6 +57,20 @@ def packed(tmp_path_factory):
     """4,000 numbered samples in 40 zstd shards of about 100 kB. Tests must not change it."""
     directory = tmp_path_factory.mktemp("packed")
     return write_numbered(directory, 4000, per_shard=100, width=256, compression="zstd")
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """For `training.py`."""
+    return write_numbered(tmp_path / "d", 557, [5, 52, 500], compression="zstd")
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Wildly unequal shards for training, and fewer shards than ranks for validation."""
+    write_numbered(tmp_path / "data/train", 101, [1, 10, 90], compression="zstd")
+    write_numbered(tmp_path / "data/val", 37, 37, compression="zstd")
+    return tmp_path / "data"
 
 
 @pytest.fixture

@@ -53,6 +53,37 @@ def ids(loader):
     return [number for batch in batch_ids(loader) for number in batch]
 
 
+def check_complete(ranks, count):
+    """The ranks' ids are equally many, and together all of them."""
+    assert {len(seen) for seen in ranks} == {-(-count // len(ranks))}
+    assert {number for seen in ranks for number in seen} == set(range(count))
+
+
+def check_training(report, world_size, epochs=2):
+    """Of `training.py` on the `uneven` fixture."""
+    result = json.loads(report)
+    assert len(result["ranks"]) == world_size
+    orders = list(zip(*result["ranks"], strict=True))
+    assert len(set(map(str, orders))) == epochs
+    for epoch in orders:
+        check_complete(epoch, 557)
+    assert result["decodes"] == 3
+
+
+def reports(directory, world_size=2):
+    return [json.loads((directory / f"rank{n}.json").read_text()) for n in range(world_size)]
+
+
+def check_fit(directory, world_size=2):
+    """Of `fitting.py` on the `data` fixture."""
+    ranks = reports(directory, world_size)
+    assert len({rank["early_len"] for rank in ranks}) == 1
+    assert ranks[0]["train0"] != ranks[0]["train1"]
+    for epoch in range(2):
+        check_complete([rank[f"train{epoch}"] for rank in ranks], 101)
+        check_complete([rank[f"val{epoch}"] for rank in ranks], 37)
+
+
 def edit_index(directory, change):
     path = directory / "index.json"
     index = json.loads(path.read_text())
@@ -98,9 +129,9 @@ def after_mounting(arguments):
     return prefix
 
 
-def wait_until(condition):
+def wait_until(condition, pause=0.001):
     deadline = time.monotonic() + 120
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.001)
+        time.sleep(pause)
     return result

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -22,7 +21,7 @@ from support import (
 )
 
 import shmstream
-from shmstream import StreamingDataLoader, StreamingDataset, _native
+from shmstream import StreamingDataLoader, StreamingDataset
 
 HOLD = """
     import sys
@@ -136,38 +135,6 @@ def test_a_forked_child_does_not_keep_a_dead_job_alive(start, packed):
     assert [region["live"] for region in regions()] == [False, False]
 
 
-def read_everything(path):
-    return sorted(
-        ids(StreamingDataLoader(StreamingDataset(path, shuffle=True, job_id="same"), 500))
-    )
-
-
-def clean_until(stop):
-    while not stop.is_set():
-        assert _native.survey(remove_dead=True)["failures"] == []
-
-
-def check_a_starting_job_is_untouched(path):
-    dataset = StreamingDataset(path, job_id=f"own{os.getpid()}")
-    assert dataset[0]["id"] == 0
-    own = [r for r in regions() if r["job"].startswith(f"own{os.getpid()}-") and r["decodes"]]
-    return [region["live"] for region in own]
-
-
-def test_clean_in_a_tight_loop_beside_jobs_that_start_and_end(packed, shm_dir, cache_dir):
-    context = multiprocessing.get_context("fork")
-    stop = context.Event()
-    cleaner = context.Process(target=clean_until, args=(stop,), daemon=True)
-    cleaner.start()
-    with context.Pool(4) as pool:
-        assert pool.map(read_everything, [packed] * 20, 1) == [list(range(4000))] * 20
-        assert pool.map(check_a_starting_job_is_untouched, [packed] * 300, 1) == [[True]] * 300
-    stop.set()
-    cleaner.join()
-    assert cleaner.exitcode == 0
-    assert leftovers(shm_dir, cache_dir) == []
-
-
 def test_regions_are_private_and_a_job_id_stays_text(plain, shm_dir):
     dataset = StreamingDataset(plain, job_id="../../x y\n" + "z" * 999)
     dataset[0]
@@ -276,7 +243,9 @@ def test_an_orphaned_worker_does_not_block_a_rerun(hold, packed):
     os.kill(worker, signal.SIGSTOP)
     try:
         kill(process)
-        assert read_everything(packed) == list(range(4000))
+        rerun = StreamingDataLoader(StreamingDataset(packed, job_id="same"), 500)
+        assert ids(rerun) == list(range(4000))
+        del rerun
     finally:
         os.kill(worker, signal.SIGKILL)
     wait_until(lambda: not any(region["live"] for region in regions()))

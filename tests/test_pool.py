@@ -3,8 +3,8 @@
 import json
 import os
 import random
+import resource
 import signal
-import subprocess
 import threading
 import time
 from pathlib import Path
@@ -108,11 +108,35 @@ def test_roots_that_cannot_be_used(packed, monkeypatch):
     )
 
 
-def test_regions_unlinked_under_a_live_job(packed, shm_dir, cache_dir):
-    batches = iter(StreamingDataLoader(StreamingDataset(packed), 10, prefetch_factor=2))
-    first = ids([next(batches)])
-    wait_until(lambda: subprocess.run(["rm", "-rf", *shm_dir.iterdir(), cache_dir]).returncode == 0)
-    assert first + ids(batches) == EVERY_ID
+def test_a_write_that_fails_despite_room_is_not_tried_for_every_shard(packed):
+    # Like a quota, this limit does not show in the free space.
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    dataset = StreamingDataset(packed)
+    stored = sum(path.stat().st_size for path in packed.glob("*/*.zstd"))
+    before = bytes_read()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        seen = [dataset[number]["id"] for number in range(0, 4000, 100)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    # Trying memory and disk first would read each shard three times.
+    assert bytes_read() - before < 2 * stored
+    assert (seen, decodes()) == (EVERY_ID[::100], 0)
+    assert [region["bytes"] <= 4096 for region in regions()] == [True, True]
+
+
+def test_an_uncompressed_shard_is_hashed_once(tmp_path):
+    # More shards than stay mapped between passes, so each pass loads them again.
+    count, shard_bytes = 2100, 4096
+    samples = ({"x": bytes(shard_bytes)} for _ in range(count))
+    write(tmp_path / "d", {"x": "bytes"}, samples, size_limit=shard_bytes + 1000)
+    dataset = StreamingDataset(tmp_path / "d", validate_hash="xxh3_64")
+    passes = []
+    for _ in range(2):
+        before = bytes_read()
+        assert sum(1 for _ in dataset) == count
+        passes.append(bytes_read() - before)
+    assert passes[0] > count * shard_bytes > 20 * passes[1]
 
 
 READ_EPOCH = """
@@ -138,46 +162,6 @@ def test_pins_hold_on_overlayfs(packed, run, tmp_path, cache_dir):
     assert disk["decodes"] == 9
 
 
-@pytest.mark.parametrize("options", [{}, {"shm_limit": "1gb"}])
-def test_a_small_shared_memory_is_never_filled(packed, run, shm_dir, options):
-    prefix = after_mounting(f"-t tmpfs -o size=1m tmpfs {shm_dir}")
-    memory, disk = json.loads(run(READ_EPOCH, packed, json.dumps(options), prefix=prefix))
-    assert 0 < memory["bytes"] < 0.9 * 2**20
-    assert memory["decodes"] + disk["decodes"] == SHARDS
-
-
-@pytest.fixture
-def cgroup():
-    """A memory cgroup of 700 MB below this process's own, as a command prefix."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("memory", ""):
-            break
-    group = Path(f"/sys/fs/cgroup/{controllers}{path}/shmstream-test-{os.getpid()}")
-    try:
-        group.mkdir()
-    except OSError:
-        pytest.skip("cannot create a cgroup")
-    try:
-        limit = group / ("memory.limit_in_bytes" if controllers else "memory.max")
-        if not limit.exists():
-            pytest.skip("the memory controller is not delegated")
-        limit.write_text(str(700 << 20))
-        yield ["sh", "-c", f'echo $$ > {group}/cgroup.procs && exec "$@"', "sh"]
-    finally:
-        wait_until(lambda: not (group / "cgroup.procs").read_text())
-        group.rmdir()
-
-
-@pytest.mark.parametrize("options", [{}, {"cache_limit": 0}], ids=["spill", "extracts"])
-def test_the_default_budget_is_safe_under_a_cgroup_limit(cgroup, tmp_path, run, options):
-    count = 800 if options else 1000
-    directory = write_numbered(tmp_path / "d", count, 8, width=1 << 18, compression="snappy")
-    program = READ_EPOCH.replace("dataset, 64", "dataset, 4")
-    memory, _ = json.loads(run(program, directory, json.dumps(options), prefix=cgroup))
-    assert 0 < memory["bytes"] < 250 << 20
-
-
 @pytest.fixture(scope="module")
 def slow(tmp_path_factory):
     """One shard that takes a while to decode."""
@@ -199,18 +183,6 @@ def start_decoding(start, slow, shm_dir):
     wait_until(lambda: list(shm_dir.glob("*/shared-*/*-*-*")))
     process.send_signal(signal.SIGSTOP)
     return process
-
-
-@pytest.mark.parametrize("fate", ["killed", "stopped"])
-def test_a_decode_is_taken_over(start, slow, shm_dir, fate):
-    other = start_decoding(start, slow, shm_dir)
-    dataset = StreamingDataset(slow, job_id="shared")
-    if fate == "killed":
-        threading.Timer(0.3, other.kill).start()
-    assert [sample["id"] for sample in dataset] == list(range(200))
-    if fate == "stopped":
-        other.send_signal(signal.SIGCONT)
-        assert other.communicate()[0] == "7\n"
 
 
 @pytest.mark.parametrize("read", [lambda dataset: dataset[0], list], ids=["index", "iterate"])

@@ -7,64 +7,23 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import free_port, leftovers, write_numbered
+from support import check_training, free_port, leftovers
 
 TORCHRUN = ["-m", "torch.distributed.run"]
 TRAIN = """
-    import json, os, sys
-    import torch, torch.distributed as dist
-    from torch.utils.data import DataLoader
-    from shmstream import StreamingDataLoader, StreamingDataset
-    from support import decodes, ids
-
-    def train(rank, dataset, rendezvous=None):
-        if rendezvous:
-            dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-        else:
-            dist.init_process_group("gloo")
-        epochs = []
-        loaders = [StreamingDataLoader(dataset, 7), DataLoader(dataset, 7, num_workers=2)]
-        for loader in loaders * int(os.environ.get("ROUNDS", 1)):
-            seen, steps = [], 0
-            for steps, batch in enumerate(loader, 1):
-                seen += ids([batch])
-                dist.all_reduce(torch.ones(1))
-            assert steps == len(loader)
-            epochs.append(seen)
-        ranks = [None] * dist.get_world_size()
-        dist.all_gather_object(ranks, epochs)
-        assert not torch.cuda.is_initialized()
-        if dist.get_rank() == 0:
-            print(json.dumps({"ranks": ranks, "decodes": decodes()}))
-        dist.barrier()
-        dist.destroy_process_group()
+    import sys, torch
+    from training import build, join_and_train
 
     if __name__ == "__main__":
-        dataset = StreamingDataset(sys.argv[1], shuffle=True)
-        assert not dist.is_initialized()
+        dataset = build(sys.argv[1])
         if len(sys.argv) > 2:
+            arguments = (dataset, 2, f"file://{sys.argv[2]}")
             torch.multiprocessing.start_processes(
-                train, (dataset, sys.argv[2]), nprocs=2, start_method=sys.argv[3]
+                join_and_train, arguments, nprocs=2, start_method=sys.argv[3]
             )
         else:
-            train(None, dataset)
+            join_and_train(-1, dataset)
 """
-
-
-@pytest.fixture
-def uneven(tmp_path):
-    return write_numbered(tmp_path / "d", 557, [5, 52, 500], compression="zstd")
-
-
-def check_training(output, world_size, epochs=2):
-    result = json.loads(output)
-    assert len(result["ranks"]) == world_size
-    orders = list(zip(*result["ranks"], strict=True))
-    assert len(set(map(str, orders))) == epochs
-    for epoch in orders:
-        assert {len(seen) for seen in epoch} == {-(-557 // world_size)}
-        assert {number for seen in epoch for number in seen} == set(range(557))
-    assert result["decodes"] == 3
 
 
 def test_torchrun(run, uneven, shm_dir, cache_dir):

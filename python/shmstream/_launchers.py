@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shmstream import _slurm
 from shmstream._arguments import MAX_COUNT, integer
+from shmstream._variables import count
 from shmstream.errors import ConfigError
 
 _PRIVATE_TOKEN = secrets.token_hex(16)
@@ -39,14 +40,8 @@ def _has(*names: str) -> bool:
 
 
 def _number(name: str, least: int, most: int = MAX_COUNT) -> int:
-    text = os.environ[name].strip()
-    return integer(f"the variable {name}", int(text) if text.isdecimal() else text, least, most)
-
-
-def _count(name: str) -> int:
-    """For a variable that is only a hint: 0 unless it is a number."""
-    text = os.environ.get(name, "")
-    return int(text) if text.isdecimal() else 0
+    number = count(name, otherwise=-1)
+    return integer(f"the variable {name}", os.environ[name] if number < 0 else number, least, most)
 
 
 def _unclear(evidence: str, problem: str) -> ConfigError:
@@ -77,11 +72,11 @@ def _from_slurm() -> Finding | None:
 
 def _check_standard(found: Finding) -> None:
     """torchrun, DeepSpeed, Ray Train, Composer and the like."""
-    if _count("LOCAL_RANK") > found.rank or _count("LOCAL_WORLD_SIZE") > found.world_size:
+    if count("LOCAL_RANK") > found.rank or count("LOCAL_WORLD_SIZE") > found.world_size:
         evidence = _show("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         raise _unclear(evidence, "they contradict each other")
     if not _has("LOCAL_RANK"):
-        if _count("PET_NPROC_PER_NODE") > 1:
+        if count("PET_NPROC_PER_NODE") > 1:
             evidence = _show("RANK", "WORLD_SIZE", "PET_NPROC_PER_NODE")
             raise _unclear(evidence, "RANK counts pods, and torchrun has not been run")
         # As when a batch script exports RANK=$SLURM_PROCID before srun.
@@ -99,7 +94,7 @@ def _from_lightning() -> Finding:
 
 def _check_alone() -> None:
     hosts = os.environ.get("SM_HOSTS", "")
-    several = [name for name in ("LOCAL_WORLD_SIZE", "PET_NNODES") if _count(name) > 1]
+    several = [name for name in ("LOCAL_WORLD_SIZE", "PET_NNODES") if count(name) > 1]
     several += ["SM_HOSTS"] if "," in hosts else []
     if several:
         raise _unclear(_show(*several), "there are several processes, but RANK is missing")
@@ -126,7 +121,7 @@ def find_rank(is_reading: bool) -> Finding:
                 "For separate runs, pass rank=0, world_size=1."
             )
         return found
-    if (evidence := _show("LOCAL_RANK", "WORLD_SIZE")) and _count("WORLD_SIZE") != 1:
+    if (evidence := _show("LOCAL_RANK", "WORLD_SIZE")) and count("WORLD_SIZE") != 1:
         raise _unclear(evidence, "RANK is missing")
     _check_alone()
     return found or Finding(0, 1, "no launcher")
@@ -135,8 +130,8 @@ def find_rank(is_reading: bool) -> Finding:
 def count_local_ranks(world_size: int) -> int:
     """Only divides CPUs and memory, so a guess will do."""
     names = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-    stated = next(filter(None, map(_count, names)), 0)
-    if not stated and _count("SLURM_STEP_NUM_TASKS") == world_size:
+    stated = next(filter(None, map(count, names)), 0)
+    if not stated and count("SLURM_STEP_NUM_TASKS") == world_size:
         stated = _slurm.tasks_on_node() or 0
     return min(stated or 8, world_size)
 
@@ -149,16 +144,16 @@ def find_job(job_id: str | None, group_size: int | None) -> Job:
     attempt = PurePath(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
     if attempt.name.startswith("attempt_"):
         return Job("torchrun", str(attempt))
-    is_standard = (group_size or _count("WORLD_SIZE")) > 1
+    is_standard = (group_size or count("WORLD_SIZE")) > 1
     # Containers can share /dev/shm while their ports and process ids repeat.
     if is_standard and _has("MASTER_PORT"):
         endpoint = _show("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
         return Job(f"port{os.environ['MASTER_PORT']}", endpoint + os.readlink("/proc/self/ns/net"))
-    if _count("OMPI_COMM_WORLD_SIZE") > 1 and _has("PMIX_NAMESPACE"):
+    if count("OMPI_COMM_WORLD_SIZE") > 1 and _has("PMIX_NAMESPACE"):
         return Job("mpi", os.environ["PMIX_NAMESPACE"])
-    if _slurm.is_step() and _count("SLURM_STEP_NUM_TASKS") > 1:
+    if _slurm.is_step() and count("SLURM_STEP_NUM_TASKS") > 1:
         step = _show("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
         return Job(f"slurm{os.environ.get('SLURM_JOB_ID', '')}", step)
-    if is_standard or _count("OMPI_COMM_WORLD_SIZE") > 1 or _count("PMI_SIZE") > 1:
+    if is_standard or count("OMPI_COMM_WORLD_SIZE") > 1 or count("PMI_SIZE") > 1:
         return Job(f"parent{os.getppid()}", os.readlink("/proc/self/ns/pid"))
     return Job("process", _PRIVATE_TOKEN)

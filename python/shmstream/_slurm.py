@@ -3,22 +3,22 @@
 import os
 import re
 
+from shmstream._variables import count
+
 # Batch and interactive steps have ids from here up, which may also print as negative.
 _FIRST_RESERVED_STEP = 0xFFFF_FFF0
 
 
 def is_step() -> bool:
     """Whether `srun` started this process. A batch script has task variables too."""
-    step = os.environ.get("SLURM_STEP_ID", "")
-    is_real = step.isdecimal() and int(step) < _FIRST_RESERVED_STEP
+    is_real = 0 <= count("SLURM_STEP_ID", otherwise=-1) < _FIRST_RESERVED_STEP
     return is_real and "SLURM_STEP_NUM_TASKS" in os.environ
 
 
 def tasks_on_node() -> int | None:
     """From a list such as "2(x3),1"."""
     name = "SLURM_STEP_TASKS_PER_NODE" if is_step() else "SLURM_TASKS_PER_NODE"
-    node = os.environ.get("SLURM_NODEID", "0")
-    nodes_to_pass = int(node) if node.isdecimal() else 0
+    nodes_to_pass = count("SLURM_NODEID")
     for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(name, "")):
         nodes_to_pass -= int(repeats or 1)
         if nodes_to_pass < 0:
@@ -32,8 +32,8 @@ def _has_inner_launcher() -> bool:
 
 
 def gpu_mismatch() -> str | None:
-    tasks, gpus = tasks_on_node(), os.environ.get("SLURM_GPUS_ON_NODE", "")
-    if _has_inner_launcher() or not gpus.isdecimal() or int(gpus) < 2 or tasks in (None, int(gpus)):
+    tasks, gpus = tasks_on_node(), count("SLURM_GPUS_ON_NODE")
+    if _has_inner_launcher() or gpus < 2 or tasks in (None, gpus):
         return None
     return (
         f"Slurm runs {tasks} task(s) on this node for its {gpus} GPUs. A trainer that expects one "
@@ -43,8 +43,8 @@ def gpu_mismatch() -> str | None:
 
 
 def missing_srun() -> str | None:
-    tasks = os.environ.get("SLURM_NTASKS", "1")
-    if is_step() or _has_inner_launcher() or tasks == "1":
+    tasks = count("SLURM_NTASKS")
+    if is_step() or _has_inner_launcher() or tasks < 2:
         return None
     return (
         f"Slurm allocated {tasks} tasks, but this is the batch script's single process: "
