@@ -5,6 +5,7 @@ from waits import Waits
 
 _RATES: dict[str, dict[str, float]] = {}
 _WAITS: dict[str, Waits] = {}
+_FINDINGS: list[str] = []
 
 PEERS = ("litdata", "mosaic")
 # The workload, our mode, what it is held against, and the ratio to reach.
@@ -14,6 +15,7 @@ TARGETS = [
     ("blobs", "native", PEERS, 2),
     *[(name, "stock", ("mosaic-0-workers",), 10) for name in ("tokens", "rows", "blobs")],
     ("tokens", "stock", ("free",), 0.7),
+    *[(name, "mixture", ("shmstream-native",), 0.8) for name in ("tokens", "rows", "blobs")],
     *[
         (f"{name}-zstd-{epoch}", "native", PEERS, 2)
         for name in ("tokens", "rows")
@@ -32,12 +34,21 @@ def waits():
     return _WAITS
 
 
+@pytest.fixture
+def report():
+    """Takes a line for the summary."""
+    return _FINDINGS.append
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
     if _RATES:
         _report_rates(terminalreporter)
     if _WAITS:
         _report_waits(terminalreporter)
+    if _FINDINGS:
+        terminalreporter.section("other figures")
+        terminalreporter.write_line("\n".join(_FINDINGS))
 
 
 def _report_waits(terminalreporter):

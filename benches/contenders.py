@@ -29,6 +29,15 @@ def _native(workload, path, **options):
     return StreamingDataLoader(dataset, batch_size=workload.batch_size)
 
 
+def _mixture(workload, path):
+    """Four weighted streams, which all read the one directory."""
+    from shmstream import Stream, StreamingDataLoader, StreamingDataset
+
+    streams = [Stream(local=path, proportion=weight) for weight in (0.8, 0.07, 0.07, 0.07)]
+    dataset = StreamingDataset(streams=streams, shuffle=True, epoch_size=workload.samples)
+    return StreamingDataLoader(dataset, batch_size=workload.batch_size)
+
+
 def _stock(workload, path):
     from shmstream import StreamingDataset
 
@@ -94,5 +103,6 @@ def contenders(workload: Workload) -> list[Contender]:
         make = partial(_mosaic, workers=workers)
         found.append(Contender("mosaic", f"{workers}-workers", "mds", make))
     if workload.compression is None:
+        found.insert(1, Contender("shmstream", "mixture", "mds", _mixture))
         found.append(Contender("free", "stock", "mds", _free))
     return found

@@ -54,6 +54,11 @@ def time_ranks(make_loader, ranks=1, **options) -> list[list[float]]:
         return [run.result() for run in runs]
 
 
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, _CONTEXT) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def _keep(barrier):
     global _barrier
     _barrier = barrier

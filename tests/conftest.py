@@ -37,6 +37,8 @@ def shm_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("SHMSTREAM_SHM_DIR", str(root))
     monkeypatch.setenv("SHMSTREAM_CACHE_DIR", str(tmp_path / "cache"))
     yield root
+    # A collected DataLoader iterator has lost its queues, and waits this long for each worker.
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
     gc.collect(0)
     shutil.rmtree(root)
 
@@ -57,6 +59,14 @@ def packed(tmp_path_factory):
     """4,000 numbered samples in 40 zstd shards of about 100 kB. Tests must not change it."""
     directory = tmp_path_factory.mktemp("packed")
     return write_numbered(directory, 4000, per_shard=100, width=256, compression="zstd")
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    """Four directories of 400, 150, 90 and 61 samples, whose ids begin at 0, 1000 and so on."""
+    root = tmp_path_factory.mktemp("sources")
+    shapes = enumerate([(400, 10), (150, 25), (90, 7), (61, 61)])
+    return [write_numbered(root / str(n), *shape, first=1000 * n) for n, shape in shapes]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shmstream import MDSWriter, _native, merge_index
+from shmstream import MDSWriter, Stream, StreamingDataLoader, StreamingDataset, _native, merge_index
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -53,6 +53,29 @@ def ids(loader):
     return [number for batch in batch_ids(loader) for number in batch]
 
 
+def mixture(directories, key=None, weights=None, **options):
+    weighted = [{key: weight} for weight in weights] if key else [{}] * len(directories)
+    streams = [
+        Stream(local=path, **weight) for path, weight in zip(directories, weighted, strict=True)
+    ]
+    return StreamingDataset(streams=streams, **({"shuffle": True} | options))
+
+
+def rank_loaders(make, world_size, batch_size, state=None, **options):
+    """Every rank's loader over `make(rank=, world_size=)`, in this process."""
+    datasets = [make(rank=rank, world_size=world_size) for rank in range(world_size)]
+    loaders = [StreamingDataLoader(dataset, batch_size, **options) for dataset in datasets]
+    for loader in loaders if state else ():
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return loaders
+
+
+def global_batches(loaders, steps=None):
+    """The sorted ids of each step. The ranks must have equally many."""
+    ranks = [batch_ids(itertools.islice(loader, steps)) for loader in loaders]
+    return [sorted(itertools.chain(*step)) for step in zip(*ranks, strict=True)]
+
+
 def check_complete(ranks, count):
     """The ranks' ids are equally many, and together all of them."""
     assert {len(seen) for seen in ranks} == {-(-count // len(ranks))}
@@ -82,6 +105,13 @@ def check_fit(directory, world_size=2):
     for epoch in range(2):
         check_complete([rank[f"train{epoch}"] for rank in ranks], 101)
         check_complete([rank[f"val{epoch}"] for rank in ranks], 37)
+
+
+def write_huge(directory, shards, per_shard=50_000):
+    """An index of many shards that are all one file, of one-byte samples."""
+    write(directory, {"n": "uint8"}, ({"n": n % 256} for n in range(per_shard)), size_limit=None)
+    edit_index(directory, lambda entries: entries.extend(entries * (shards - 1)))
+    return directory
 
 
 def edit_index(directory, change):

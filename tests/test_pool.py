@@ -57,7 +57,8 @@ def test_a_dataset_far_larger_than_the_budget_needs_no_disk(tmp_path, shm_dir):
         seen += ids([batch])
         assert len(seen) % 200 or bytes_in(shm_dir) <= limit + 4096
     assert sorted(seen) == list(range(8000))
-    assert decodes() == 400
+    # The rest are the next epoch's first.
+    assert 400 <= decodes() <= 400 + 60
 
 
 def test_decoding_runs_a_little_ahead_of_every_stream(tmp_path):

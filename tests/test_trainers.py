@@ -170,3 +170,48 @@ def test_the_transformers_trainer(run, data, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     run(program, data / "example", *example, launcher=TORCHRUN, **offline)
     check_example(data)
+
+
+def test_the_transformers_trainer_resumes_without_reading(run, data, tmp_path):
+    program = """
+        import json, sys
+        from pathlib import Path
+        import torch
+        from transformers import Trainer, TrainingArguments
+        from shmstream import StreamingDataset
+
+        class Model(torch.nn.Linear):
+            def forward(self, id, x):
+                if len(seen) == crash_at:
+                    raise ZeroDivisionError
+                seen.append(id.tolist())
+                return {"loss": super().forward(x.float()).mean()}
+
+        def train(out, crash=None, resume=None):
+            global seen, read, crash_at
+            seen, read, crash_at = [], [], crash
+            count = lambda sample: read.append(sample) or sample
+            dataset = StreamingDataset(sys.argv[1], split="train", shuffle=True, transform=count)
+            arguments = TrainingArguments(
+                f"{sys.argv[2]}/{out}", per_device_train_batch_size=5, max_steps=20, save_steps=5,
+                use_cpu=True, disable_tqdm=True, report_to=[], learning_rate=0,
+            )
+            try:
+                Trainer(Model(4, 1), arguments, train_dataset=dataset).train(resume)
+            except ZeroDivisionError:
+                pass
+            return seen, len(read)
+
+        whole = train("whole")
+        train("crashed", crash=6)
+        results = [whole, train("crashed", 11, resume=True), train("crashed", resume=True)]
+        rank = torch.distributed.get_rank()
+        Path(sys.argv[1], f"rank{rank}.json").write_text(json.dumps(results))
+    """
+    run(program, data, tmp_path, launcher=TORCHRUN, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+    for rank, ((whole, _), (first, _), (second, read)) in enumerate(reports(data)):
+        # The last step of an epoch is padded from the first that Accelerate read.
+        assert first[:5] + first[6:] == whole[5:10] + whole[11:16]
+        assert rank or first[5] == whole[10]
+        assert second == whole[15:]
+        assert read <= 61

@@ -8,14 +8,17 @@ from shmstream.cleanup import clean_stale_shared_memory
 from shmstream.errors import ShmStreamError
 
 if TYPE_CHECKING:
+    from shmstream.combined import CombinedStreamingDataset
     from shmstream.dataset import StreamingDataset
     from shmstream.loader import StreamingDataLoader
     from shmstream.merge import merge_index
     from shmstream.stream import Stream
+    from shmstream.subset import train_test_split
     from shmstream.writer import MDSWriter
 
 __version__ = _VERSION
 __all__ = [
+    "CombinedStreamingDataset",
     "MDSWriter",
     "ShmStreamError",
     "Stream",
@@ -23,15 +26,18 @@ __all__ = [
     "StreamingDataset",
     "clean_stale_shared_memory",
     "merge_index",
+    "train_test_split",
 ]
 
 # Imported on first use, so that the commands need neither torch nor numpy.
 _MODULES = {
+    "CombinedStreamingDataset": "combined",
     "MDSWriter": "writer",
     "Stream": "stream",
     "StreamingDataLoader": "loader",
     "StreamingDataset": "dataset",
     "merge_index": "merge",
+    "train_test_split": "subset",
 }
 
 if not TYPE_CHECKING:

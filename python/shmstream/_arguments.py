@@ -5,6 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Collection
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from shmstream.errors import ConfigError
 PathLike = str | os.PathLike[str]
 
 MAX_COUNT = 2**31 - 1
+MAX_SEED = 2**64 - 1
+MAX_EPOCH = 2**63
+MAX_LANES = 2**16
 _UNITS = "kmgtp"
 _SIZE = re.compile(rf"(\d+(?:\.\d+)?)\s*(?:([{_UNITS}])i?b|b)?")
 
@@ -26,6 +30,15 @@ def integer(name: str, value: Any, least: int, most: int = MAX_COUNT) -> int:
 
 def optional_integer(name: str, value: Any, least: int, most: int = MAX_COUNT) -> int | None:
     return None if value is None else integer(name, value, least, most)
+
+
+def weight(name: str, value: Any) -> Fraction:
+    """The number as it is written, so that 0.29 of 100 is 29."""
+    with contextlib.suppress(TypeError, ValueError):
+        exact = value if isinstance(value, Fraction) else Fraction(repr(float(value)))
+        if exact >= 0 and not isinstance(value, str):
+            return exact
+    raise ConfigError(f"{name} must be a finite number that is not negative, not {value!r}")
 
 
 def choice(name: str, value: str, choices: Collection[str]) -> str:

@@ -31,13 +31,20 @@ def caller(kind: type[_T], *method_names: str) -> _T | None:
 
 
 class Loader(NamedTuple):
-    dataset: object
+    dataset: Any
     # None if it hands over single items.
     batch_size: int | None
+    drop_last: bool = False
+    workers: int = 0
+    is_in_order: bool = True
 
 
 def _describe(iterator: _BaseDataLoaderIter) -> Loader:
-    return Loader(iterator._dataset, getattr(iterator._index_sampler, "batch_size", None))
+    batch_size = getattr(iterator._index_sampler, "batch_size", None)
+    is_in_order = getattr(iterator, "_in_order", True)
+    return Loader(
+        iterator._dataset, batch_size, iterator._drop_last, iterator._num_workers, is_in_order
+    )
 
 
 def iterating_loader() -> Loader | None:
@@ -50,6 +57,20 @@ def measuring_loader() -> Loader | None:
     """The DataLoader that is asking for its dataset's length."""
     loader = caller(DataLoader, "__len__")
     return None if loader is None else Loader(loader.dataset, loader.batch_size)
+
+
+def is_restoring() -> bool:
+    """Whether the caller is the iterator of torchdata's `StatefulDataLoader`, loading a state."""
+    return caller(_BaseDataLoaderIter, "load_state_dict") is not None
+
+
+def is_saving() -> bool:
+    return caller(_BaseDataLoaderIter, "state_dict") is not None
+
+
+def state_for_workers() -> object:
+    """What a `StatefulDataLoader` is about to give the workers that it starts."""
+    return getattr(caller(DataLoader, "_get_iterator"), "next_iter_state", None)
 
 
 def worker_pass() -> object | None:
@@ -87,19 +108,22 @@ class Workers:
         def reset(loader: Any, first_iter: bool = False, **options: Any) -> None:
             iterator: Any = self._iterator()
             if not first_iter:
-                vars(iterator).pop("_next_data", None)
                 callback()
             self._class._reset(iterator, loader, first_iter, **options)
 
         vars(self._iterator())["_reset"] = reset
 
-    def fail_rest_of_pass(self, error: Callable[[], Exception]) -> None:
-        """Raises in place of any further batch. The end of the pass is still its end."""
+    def after_each_fetch(self, callback: Callable[[bool], None]) -> None:
+        """Calls back with whether there was a batch, before the loop gets it."""
 
-        def next_data() -> None:
+        def next_data() -> Any:
             iterator: Any = self._iterator()
-            self._class._next_data(iterator)
-            raise error()
+            try:
+                batch: Any = self._class._next_data(iterator)
+            except StopIteration:
+                callback(False)
+                raise
+            callback(True)
+            return batch
 
-        if (iterator := self._iterator()) is not None:
-            vars(iterator)["_next_data"] = next_data
+        vars(self._iterator())["_next_data"] = next_data

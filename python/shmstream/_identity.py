@@ -1,6 +1,6 @@
 """Which rank this process is, and which processes share its memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 
@@ -11,31 +11,103 @@ from shmstream.errors import ConfigError
 
 
 class Ranks(NamedTuple):
+    # Among those that read different samples.
     rank: int
     world_size: int
+    # These two count replicas too.
     local_ranks: int
+    everyone: int
+    # How many of this rank's batches make a step, when it reads for the others.
+    merged: int = 1
 
 
-def explicit_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
-    if rank is None and world_size is None:
-        return None
-    if rank is None or world_size is None:
-        raise ConfigError("pass both rank and world_size, or neither")
-    world_size = integer("world_size", world_size, 1)
-    return integer("rank", rank, 0, world_size - 1), world_size
+class Identity(NamedTuple):
+    """What the dataset was told about its rank and job. The rest is found when it is needed."""
+
+    explicit: tuple[int, int] | None = None
+    # The members of the data-parallel group, by their rank in the default group.
+    members: list[int] | None = None
+    replication: int = 1
+    job_id: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        rank: int | None,
+        world_size: int | None,
+        process_group: Any,
+        replication: int | None,
+        job_id: str | None,
+    ) -> Self:
+        explicit, members = None, None
+        if (rank is None) != (world_size is None):
+            raise ConfigError("pass both rank and world_size, or neither")
+        if rank is not None and process_group is not None:
+            raise ConfigError("pass process_group, or rank and world_size, not both")
+        if rank is not None:
+            world_size = integer("world_size", world_size, 1)
+            explicit = integer("rank", rank, 0, world_size - 1), world_size
+        elif process_group is not None:
+            members = _members(process_group)
+            explicit = members.index(dist.get_rank()), len(members)
+        replication = 1 if replication is None else integer("replication", replication, 1)
+        identity = cls(explicit, members, replication, None if job_id is None else str(job_id))
+        if explicit is not None:
+            identity._check_replication(explicit[1])
+        return identity
+
+    def ranks(self, is_reading: bool) -> Ranks:
+        """From the arguments, else the process group, else the launcher's variables."""
+        if merged := _accelerate.batches_per_step(self.explicit, self.replication):
+            return Ranks(0, 1, 1, 1, merged)
+        group = _from_group()
+        rank, size = self.explicit or group or _launchers.find_rank(is_reading)[:2]
+        everyone = group[1] if group and self.members else size
+        # Before Lightning has started its ranks, a length is that of a single process.
+        if is_reading or size > 1:
+            self._check_replication(size)
+        local_ranks = _launchers.count_local_ranks(everyone)
+        return Ranks(rank // self.replication, -(-size // self.replication), local_ranks, everyone)
+
+    def job(self) -> Job:
+        group = _from_group()
+        return _launchers.find_job(self.job_id, None if group is None else group[1])
+
+    def neighbours(self) -> tuple[int, list[int]] | None:
+        """This process and some that read with it, by the launcher's numbers, if known."""
+        try:
+            me, everyone = _from_group() or _launchers.find_rank(is_reading=False)[:2]
+        except ConfigError:
+            return None
+        if not self.members and self.explicit not in (None, (me, everyone)):
+            return None
+        members = self.members or range(everyone)
+        rank = self.explicit[0] if self.explicit else me
+        distances = (1, -1, self.replication, -self.replication)
+        others = {members[(rank + distance) % len(members)] for distance in distances} - {me}
+        return (me, sorted(others)) if others else None
+
+    def _check_replication(self, world_size: int) -> None:
+        if world_size % self.replication:
+            raise ConfigError(
+                f"replication={self.replication} does not divide the world size, {world_size}"
+            )
 
 
-def resolve_ranks(explicit: tuple[int, int] | None, is_reading: bool) -> Ranks:
-    """From the arguments, else the process group, else the launcher's variables."""
-    if _accelerate.is_dispatching(explicit):
-        return Ranks(0, 1, 1)
-    rank, world_size = explicit or _from_group() or _launchers.find_rank(is_reading)[:2]
-    return Ranks(rank, world_size, _launchers.count_local_ranks(world_size))
-
-
-def resolve_job(job_id: str | None) -> Job:
-    group = _from_group()
-    return _launchers.find_job(job_id, None if group is None else group[1])
+def _members(group: Any) -> list[int]:
+    if isinstance(group, dist.device_mesh.DeviceMesh):
+        if group.ndim != 1:
+            raise ConfigError(
+                f"process_group has the dimensions {group.mesh_dim_names or group.ndim}: "
+                'pass the data-parallel one, as in mesh["dp"]'
+            )
+        group = group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise ConfigError(
+            "process_group must be a ProcessGroup that holds this rank, or one dimension of a "
+            f"DeviceMesh, not {group!r}"
+        )
+    return dist.get_process_group_ranks(group)
 
 
 def _from_group() -> tuple[int, int] | None:

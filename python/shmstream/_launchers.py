@@ -23,6 +23,8 @@ class Job(NamedTuple):
 
     label: str
     token: str
+    # Whether a launcher vouches that these processes are one run.
+    is_certain: bool = False
 
 
 class Finding(NamedTuple):
@@ -143,17 +145,17 @@ def find_job(job_id: str | None, group_size: int | None) -> Job:
     # <random directory of the agent>/<attempt>/<local rank>/error.json
     attempt = PurePath(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
     if attempt.name.startswith("attempt_"):
-        return Job("torchrun", str(attempt))
+        return Job("torchrun", str(attempt), is_certain=True)
     is_standard = (group_size or count("WORLD_SIZE")) > 1
     # Containers can share /dev/shm while their ports and process ids repeat.
     if is_standard and _has("MASTER_PORT"):
         endpoint = _show("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
         return Job(f"port{os.environ['MASTER_PORT']}", endpoint + os.readlink("/proc/self/ns/net"))
     if count("OMPI_COMM_WORLD_SIZE") > 1 and _has("PMIX_NAMESPACE"):
-        return Job("mpi", os.environ["PMIX_NAMESPACE"])
+        return Job("mpi", os.environ["PMIX_NAMESPACE"], is_certain=True)
     if _slurm.is_step() and count("SLURM_STEP_NUM_TASKS") > 1:
         step = _show("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
-        return Job(f"slurm{os.environ.get('SLURM_JOB_ID', '')}", step)
+        return Job(f"slurm{os.environ.get('SLURM_JOB_ID', '')}", step, is_certain=True)
     if is_standard or count("OMPI_COMM_WORLD_SIZE") > 1 or count("PMI_SIZE") > 1:
         return Job(f"parent{os.getppid()}", os.readlink("/proc/self/ns/pid"))
     return Job("process", _PRIVATE_TOKEN)

@@ -1,14 +1,34 @@
-"""Everything that decides which samples one process reads in one pass."""
+"""Everything that decides which samples one process reads in one pass, as the core takes it."""
 
 from typing import NamedTuple
 
+from shmstream._native import Selection
+
+
+class StreamPlan(NamedTuple):
+    selection: Selection
+    weight: int
+    round_len: int
+    round: int
+    offset: int
+    shape: list[int]
+    later_shape: list[int]
+
+
+class OrderPlan(NamedTuple):
+    streams: list[StreamPlan]
+    is_shuffled: bool
+    seed: int
+    lanes: int
+    turn_len: int
+    start: int
+    end: int
+
 
 class Plan(NamedTuple):
-    shuffle: str  # "off", "windows" or "global"
-    block_size: int | None
-    seed: int
-    epoch: int
-    lanes: int
+    order: OrderPlan
+    # The next epoch's, whose first shards are made ready near the end.
+    following: OrderPlan | None
     tail: str
     rank: int
     world_size: int
@@ -18,3 +38,4 @@ class Plan(NamedTuple):
     workers: int
     # The rank's samples go to its workers in turns of this many.
     turn_len: int
+    skipped: int

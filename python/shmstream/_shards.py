@@ -21,6 +21,7 @@ class Shards:
     columns: list[str] | None
     validate_hash: str | None
     allow_unsafe_types: bool
+    sample_info: bool
     shm_limit: int | None
     cache_limit: int | None
 
@@ -38,6 +39,7 @@ class Shards:
             self.directories,
             self.columns,
             self.validate_hash,
+            self.sample_info,
             decoder_for,
             torch.from_numpy,
             _collate,

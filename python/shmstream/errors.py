@@ -13,6 +13,18 @@ class UsageError(ShmStreamError, RuntimeError):
     """A call came at the wrong time or in the wrong place."""
 
 
+class CheckpointError(ShmStreamError, ValueError):
+    """A state cannot be resumed exactly."""
+
+
+class DisagreementError(ShmStreamError, RuntimeError):
+    """Ranks that split an epoch among them differ in their data, settings or place."""
+
+
+class EndlessError(ShmStreamError, TypeError):
+    """An endless dataset has no length."""
+
+
 class StorageError(ShmStreamError, OSError):
     """A file could not be read or written."""
 

@@ -1,13 +1,15 @@
 """The loader."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from shmstream import _arguments, _dataloader
+from shmstream import _arguments, _dataloader, _lightning
+from shmstream._reading import Reading
+from shmstream._weights import ENDLESS
 from shmstream.dataset import StreamingDataset
 from shmstream.errors import ConfigError, UsageError
 
@@ -73,7 +75,7 @@ class StreamingDataLoader:
         if batch_size is ...:  # type: ignore[comparison-overlap]
             batch_size = dataset.batch_size or 1
         batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
-        dataset._batch_size(batch_size)
+        dataset._settings.batch_size_under(batch_size)
         self._depth = _arguments.optional_integer("prefetch_factor", prefetch_factor, 1, _MAX_DEPTH)
         self._stock_passes = 0
         try:
@@ -94,12 +96,36 @@ class StreamingDataLoader:
         """Chooses the epoch of the next pass."""
         self.dataset.set_epoch(epoch)
 
+    @property
+    def sampler(self) -> "_Sampler":
+        """For code that calls `loader.sampler.set_epoch`."""
+        return _Sampler(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the training loop is, as plain data that is the same on every rank."""
+        return self.dataset._state(self._description())
+
+    def load_state_dict(self, obj: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from that state, on any ranks, workers and batch size."""
+        self.dataset.load_state_dict(obj)
+
+    def skip(self, batches: int) -> Self:
+        """Makes the next pass start this many batches later. Reads none."""
+        self.dataset._passes.skip(steps=_arguments.integer("batches", batches, 0, ENDLESS))
+        return self
+
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
-        """The number of batches that this rank gets in an epoch."""
+        """The number of batches that this rank gets in a whole epoch."""
         return len(self._stock)
 
     def __iter__(self) -> Iterator[Any]:
         return _Pass(self)
+
+    def _description(self) -> _dataloader.Loader:
+        return _dataloader.Loader(self.dataset, self.batch_size, self.drop_last)
 
     def _start(self) -> Iterator[Any]:
         if (
@@ -110,7 +136,7 @@ class StreamingDataLoader:
             return self._start_stock()
         batches = self.dataset._read(
             lambda reader, plan: reader.read_batches(plan, self.drop_last, self._depth),
-            _dataloader.Loader(self.dataset, self.batch_size),
+            self._description(),
         )
         if self.pin_memory and torch.cuda.is_available():
             return map(_dataloader.pin_memory, batches)
@@ -131,19 +157,27 @@ class StreamingDataLoader:
 
         return map(next_batch, itertools.repeat(None))
 
-    def _is_single_step(self) -> bool:
-        """The same on every rank, even if `tail="exact"` makes their lengths differ."""
-        batch_size = self.batch_size or 1
-        shortest = self.dataset._rank_len(self.dataset._batch_size(self.batch_size), True)
-        return shortest < 2 * batch_size if self.drop_last else shortest <= batch_size
+
+class _Sampler:
+    def __init__(self, loader: StreamingDataLoader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        # Lightning's numbers are not the data's: they also count epochs that were cut short.
+        if (fit := _lightning.starting_epoch()) is not None:
+            fit.restore_loaders()
+            passes = self._loader.dataset._passes
+            order = passes.order(self._loader._description(), is_reading=True)
+            fit.align(passes.upcoming, order, passes.upcoming.place(order).position)
+        elif not _lightning.is_evaluating():
+            self._loader.set_epoch(epoch)
 
 
 class _Pass:
     def __init__(self, loader: StreamingDataLoader) -> None:
         self._loader = loader
         self._batches: Iterator[Any] | None = None
-        self._epoch = 0
-        self._is_counted = False
+        self._uncounted: Reading | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -154,24 +188,19 @@ class _Pass:
     def __next__(self) -> Any:
         if self._batches is None:
             return self._first()
-        if not self._is_counted:
-            self._count()
+        if self._uncounted is not None:
+            self._uncounted.counts_from = 0
+            self._uncounted = None
         return next(self._batches)
 
     def _first(self) -> Any:
-        passes = self._loader.dataset._passes
-        self._epoch = passes.upcoming
-        try:
+        if (fit := _lightning.training()) is not None:
+            fit.restore_loaders()
+            if fit.is_epoch_spent:
+                raise StopIteration
+        dataset = self._loader.dataset
+        with dataset._passes.ignoring_peeks() as begun:
             self._batches = self._loader._start()
-            return next(self._batches)
-        finally:
-            passes.upcoming = self._epoch
-            # A loop that counts its steps would never ask for a second batch.
-            if self._batches is not None and self._loader._is_single_step():
-                self._count()
-
-    def _count(self) -> None:
-        self._is_counted = True
-        passes = self._loader.dataset._passes
-        if passes.upcoming == self._epoch:
-            passes.upcoming += 1
+            batch = next(self._batches)
+        self._uncounted = begun[-1] if begun and dataset.shuffle else None
+        return batch

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use numpy::PyArray1;
 use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
@@ -13,15 +14,18 @@ use shmstream_core::schema::{ArrayType, Dtype, Kind};
 
 use crate::arrays::Arrays;
 use crate::byte_strings::PendingBytes;
-use crate::errors::to_python;
+use crate::errors::{ConfigError, to_python};
 
 pub type Batch = batch::Batch<PendingBytes>;
+
+const INFO_KEYS: [&str; 3] = ["_id", "_stream", "_is_padding"];
 
 pub struct Converter {
     pub catalog: Arc<Catalog>,
     projection: Arc<Projection>,
     /// For each field, its name and, if the core does not know its encoding, its decoder.
     fields: Vec<(Py<PyString>, Option<Py<PyAny>>)>,
+    adds_info: bool,
     arrays: Arrays,
     to_tensor: Py<PyAny>,
     collate: Py<PyAny>,
@@ -30,11 +34,17 @@ pub struct Converter {
 impl Converter {
     pub fn new(
         dataset: &Dataset,
+        adds_info: bool,
         decoder_for: &Bound<PyAny>,
         to_tensor: Py<PyAny>,
         collate: Py<PyAny>,
     ) -> PyResult<Self> {
         let py = decoder_for.py();
+        let mut names = dataset.projection.fields.iter().map(|field| &*field.column.name);
+        if let Some(name) = names.find(|name| adds_info && INFO_KEYS.contains(name)) {
+            let problem = format!("sample_info=True would hide the column {name:?}");
+            return Err(ConfigError::new_err(problem));
+        }
         let fields = dataset.projection.fields.iter().map(|field| {
             let column = &field.column;
             let decoder = (column.kind == Kind::Encoded)
@@ -45,6 +55,7 @@ impl Converter {
             fields: fields.collect::<PyResult<_>>()?,
             catalog: dataset.catalog.clone(),
             projection: dataset.projection.clone(),
+            adds_info,
             arrays: Arrays::new(py)?,
             to_tensor,
             collate,
@@ -62,6 +73,12 @@ impl Converter {
         for &Selected { field, .. } in self.layout(batch, row) {
             sample.set_item(&self.fields[field].0, self.value(py, batch, field, row)?)?;
         }
+        if self.adds_info {
+            let (pick, [id, stream, is_padding]) = (batch.rows.picks[row], INFO_KEYS);
+            sample.set_item(id, self.catalog.id_of(pick))?;
+            sample.set_item(stream, self.catalog.stream_number(pick.shard))?;
+            sample.set_item(is_padding, batch.rows.is_padding(row))?;
+        }
         Ok(sample.into_any())
     }
 
@@ -73,6 +90,20 @@ impl Converter {
         let collated = PyDict::new(py);
         for &Selected { field, .. } in self.layout(&batch, 0) {
             collated.set_item(&self.fields[field].0, self.column(py, &mut batch, field)?)?;
+        }
+        if self.adds_info {
+            let picks = || batch.rows.picks.iter();
+            let ids = picks().map(|&pick| self.catalog.id_of(pick) as i64);
+            let streams = picks().map(|pick| self.catalog.stream_number(pick.shard) as i64);
+            let flags = (0..picks().len()).map(|row| batch.rows.is_padding(row));
+            let arrays = [
+                PyArray1::from_iter(py, ids).into_any(),
+                PyArray1::from_iter(py, streams).into_any(),
+                PyArray1::from_iter(py, flags).into_any(),
+            ];
+            for (key, array) in INFO_KEYS.into_iter().zip(arrays) {
+                collated.set_item(key, self.to_tensor.bind(py).call1((array,))?)?;
+            }
         }
         Ok(collated.into_any())
     }

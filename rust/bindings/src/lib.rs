@@ -6,6 +6,7 @@ mod arrays;
 mod byte_strings;
 mod convert;
 mod errors;
+mod order;
 mod passes;
 mod reader;
 mod regions;
@@ -14,7 +15,9 @@ mod writer;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::passes::Pass;
+    use crate::order::{Selection, cursors, rank_len};
+    #[pymodule_export]
+    use crate::passes::{Pass, Tally};
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]

@@ -1,5 +1,6 @@
 //! The iterator over one pass.
 
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pyo3::IntoPyObjectExt;
@@ -12,12 +13,56 @@ use crate::byte_strings::PendingBytes;
 use crate::convert::{Batch, Converter};
 use crate::errors::{UsageError, to_python};
 
+/// How far a pass has been handed over. It outlives the pass, and holds none of its threads.
+#[pyclass(frozen, module = "shmstream._native")]
+#[derive(Default)]
+pub struct Tally {
+    samples: AtomicU64,
+    due: AtomicU64,
+    is_over: AtomicBool,
+}
+
+#[pymethods]
+impl Tally {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    #[getter]
+    fn samples(&self) -> u64 {
+        self.samples.load(Relaxed)
+    }
+
+    /// Whether the end has been asked for.
+    #[getter]
+    fn is_over(&self) -> bool {
+        self.is_over.load(Relaxed)
+    }
+
+    /// Returns whether the count is now due.
+    fn add(&self, samples: u64) -> bool {
+        // One thread at a time takes from a pass.
+        self.samples.store(self.samples() + samples, Relaxed);
+        self.samples() >= self.due.load(Relaxed)
+    }
+
+    fn set_due(&self, samples: u64) {
+        self.due.store(samples, Relaxed);
+    }
+
+    fn end(&self) {
+        self.is_over.store(true, Relaxed);
+    }
+}
+
 #[pyclass(frozen, weakref, module = "shmstream._native")]
 pub struct Pass {
     converter: Arc<Converter>,
     output: Output,
     progress: Owned<Mutex<Progress>>,
     refusal: OnceLock<String>,
+    follower: OnceLock<(Py<Tally>, Py<PyAny>)>,
 }
 
 struct Progress {
@@ -31,7 +76,14 @@ impl Pass {
     pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<PendingBytes>) -> Self {
         let ring = Some(ring).filter(|ring| !ring.is_finished());
         let progress = Owned::new(Mutex::new(Progress { ring, current: None }));
-        Self { converter, output, progress, refusal: OnceLock::new() }
+        Self { converter, output, progress, refusal: OnceLock::new(), follower: OnceLock::new() }
+    }
+
+    fn count(&self, py: Python, samples: usize) -> PyResult<()> {
+        match self.follower.get() {
+            Some((tally, on_due)) if tally.get().add(samples as u64) => on_due.call0(py).map(drop),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -58,21 +110,32 @@ impl Pass {
         let (batch, next_row) = match &mut progress.current {
             Some(current) => current,
             None => {
-                let Some(batch) = next_chunk(py, &mut progress.ring)? else { return Ok(None) };
+                let Some(batch) = next_chunk(py, &mut progress.ring)? else {
+                    self.follower.get().inspect(|(tally, _)| tally.get().end());
+                    return Ok(None);
+                };
                 if matches!(self.output, Output::Batches { .. }) {
+                    self.count(py, batch.rows.picks.len())?;
                     return self.converter.collated(py, batch).map(Some);
                 }
                 progress.current.insert((batch, 0))
             }
         };
         let row = std::mem::replace(next_row, *next_row + 1);
+        self.count(py, 1)?;
         let item = match self.output {
             Output::Ids => {
-                self.converter.catalog.id_of(batch.rows.picks[row]).into_bound_py_any(py)
+                let id = self.converter.catalog.id_of(batch.rows.picks[row]) as i64;
+                (if batch.rows.is_padding(row) { !id } else { id }).into_bound_py_any(py)
             }
             _ => self.converter.sample(py, batch, row),
         };
         item.map(Some)
+    }
+
+    /// Counts the samples that are handed over, and calls `on_due` when the tally says so.
+    fn follow(&self, tally: Py<Tally>, on_due: Py<PyAny>) {
+        let _ = self.follower.set((tally, on_due));
     }
 
     /// Makes the rest of the pass raise `UsageError` with this reason.

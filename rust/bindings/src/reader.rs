@@ -8,15 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
+use shmstream_core::catalog::pick_among;
 use shmstream_core::dataset::{Dataset, Output};
-use shmstream_core::order::{Settings, Share, Shuffle, Tail};
 use shmstream_core::pool::JobSettings;
 use shmstream_core::ring::Ring;
 use shmstream_core::{Interrupt, Result};
 
 use crate::byte_strings::PendingBytes;
 use crate::convert::{Batch, Converter};
-use crate::errors::{ConfigError, OrRaise};
+use crate::errors::OrRaise;
+use crate::order::{Plan, Selection};
 use crate::passes::Pass;
 
 const MAX_THREADS: usize = 16;
@@ -28,24 +29,6 @@ pub struct Reader {
     converter: Arc<Converter>,
 }
 
-/// `shmstream._plan.Plan`, which has checked its ranges.
-#[derive(FromPyObject)]
-struct Plan {
-    shuffle: String,
-    block_size: Option<u64>,
-    seed: u64,
-    epoch: u64,
-    lanes: u64,
-    tail: String,
-    rank: u64,
-    world_size: u64,
-    local_ranks: u64,
-    batch_size: u64,
-    worker: u64,
-    workers: u64,
-    turn_len: u64,
-}
-
 #[pymethods]
 impl Reader {
     #[new]
@@ -53,6 +36,7 @@ impl Reader {
         directories: Vec<PathBuf>,
         columns: Option<Vec<String>>,
         validate_hash: Option<&str>,
+        adds_info: bool,
         decoder_for: &Bound<PyAny>,
         to_tensor: Py<PyAny>,
         collate: Py<PyAny>,
@@ -60,13 +44,23 @@ impl Reader {
         let hash = validate_hash.map(str::parse).transpose().or_raise()?;
         let open = || Dataset::open(&directories, columns.as_deref(), hash);
         let dataset = decoder_for.py().detach(open).or_raise()?;
-        let converter = Arc::new(Converter::new(&dataset, decoder_for, to_tensor, collate)?);
+        let converter =
+            Arc::new(Converter::new(&dataset, adds_info, decoder_for, to_tensor, collate)?);
         Ok(Self { dataset, converter })
     }
 
+    /// All of each stream.
     #[getter]
-    fn samples(&self) -> u64 {
-        self.dataset.catalog.samples()
+    fn streams(&self) -> Vec<Selection> {
+        self.dataset.catalog.streams.iter().map(|stream| Selection(stream.whole.clone())).collect()
+    }
+
+    fn index_digest(&self, stream: usize) -> u64 {
+        self.dataset.catalog.streams[stream].listing.digest()
+    }
+
+    fn content_digest(&self, py: Python, stream: usize) -> PyResult<u64> {
+        py.detach(|| self.dataset.catalog.content_hash(stream)).or_raise()
     }
 
     #[getter]
@@ -97,16 +91,28 @@ impl Reader {
         });
     }
 
-    fn rank_len(&self, tail: &str, rank: u64, world_size: u64, batch_size: u64) -> PyResult<u64> {
-        Ok(parse_tail(tail)?.rank_len(self.samples(), rank, world_size, batch_size))
+    /// Does nothing if the job has no directory, or no room in it.
+    fn post_note(&self, py: Python, number: u64, text: &str) {
+        py.detach(|| self.dataset.region().map(|region| region.post_note(number, text)));
     }
 
-    fn get<'py>(&self, py: Python<'py>, id: i128) -> PyResult<Bound<'py, PyAny>> {
+    fn read_note(&self, py: Python, number: u64) -> Option<String> {
+        py.detach(|| self.dataset.region()?.read_note(number).ok())
+    }
+
+    /// The id of the sample at `place` in a selection of each stream.
+    fn id_at(&self, selections: Vec<Selection>, place: i128) -> PyResult<u64> {
+        let pick = pick_among(selections.iter().map(|selection| &*selection.0), place);
+        Ok(self.dataset.catalog.id_of(pick.or_raise()?))
+    }
+
+    fn get<'py>(&self, py: Python<'py>, id: i128, is_padding: bool) -> PyResult<Bound<'py, PyAny>> {
         let pick = self.dataset.catalog.pick(id).or_raise()?;
-        let rows = match self.dataset.peek(pick).or_raise()? {
+        let mut rows = match self.dataset.peek(pick).or_raise()? {
             Some(rows) => rows,
             None => interruptibly(py, |interrupt| self.dataset.load(pick, interrupt))?,
         };
+        rows.ends_in_padding = is_padding;
         let mut batch: Batch = self.dataset.gather(rows).or_raise()?;
         if batch.wants_targets() {
             batch.supply(&mut |len| PendingBytes::new(py, len))?;
@@ -136,42 +142,18 @@ impl Reader {
 
 impl Reader {
     fn start(&self, py: Python, plan: Plan, output: Output, depth: Option<u64>) -> PyResult<Pass> {
-        let Plan {
-            seed,
-            epoch,
-            lanes,
-            rank,
-            world_size,
-            batch_size,
-            worker,
-            workers,
-            turn_len,
-            ..
-        } = plan;
-        let shuffle = match &*plan.shuffle {
-            "off" => Shuffle::Off,
-            "global" => Shuffle::Global,
-            _ => Shuffle::Windows { block_len: plan.block_size },
-        };
-        let tail = parse_tail(&plan.tail)?;
-        let settings = Settings { shuffle, seed, epoch, lanes };
-        let share = Share { rank, world_size, batch_size, tail, worker, workers, turn_len };
-        let readers = plan.local_ranks * workers;
+        let (share, readers) = (plan.share()?, plan.readers_on_node());
+        let (settings, following) = plan.into_settings();
         let ring = py.detach(|| {
             let cpus = std::thread::available_parallelism().map_or(1, usize::from);
             let cpus = (cpus / readers as usize).clamp(1, MAX_THREADS);
-            Ring::start(self.dataset.feed(settings, share, output, readers)?, cpus, depth)
+            Ring::start(
+                self.dataset.feed(settings, following, share, output, readers)?,
+                cpus,
+                depth,
+            )
         });
         Ok(Pass::new(self.converter.clone(), output, ring.or_raise()?))
-    }
-}
-
-fn parse_tail(name: &str) -> PyResult<Tail> {
-    match name {
-        "pad" => Ok(Tail::Pad),
-        "drop" => Ok(Tail::Drop),
-        "exact" => Ok(Tail::Exact),
-        _ => Err(ConfigError::new_err(format!("tail is 'pad', 'drop' or 'exact', not {name:?}"))),
     }
 }
 

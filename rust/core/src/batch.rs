@@ -30,6 +30,7 @@ pub struct Rows {
     /// For each pick, its place in `shards`.
     pub(crate) places: Vec<u32>,
     pub(crate) shards: Vec<Arc<Shard>>,
+    pub ends_in_padding: bool,
 }
 
 pub struct Batch<T> {
@@ -80,6 +81,11 @@ impl Rows {
     #[inline]
     fn shard(&self, row: usize) -> &Shard {
         &self.shards[self.places[row] as usize]
+    }
+
+    /// Whether the row is a repeat that makes the ranks equal.
+    pub fn is_padding(&self, row: usize) -> bool {
+        self.ends_in_padding && row + 1 == self.picks.len()
     }
 
     pub fn schema(&self, row: usize) -> u32 {

@@ -11,6 +11,7 @@ use crate::hash::Algorithm;
 use crate::order::{Order, Pick, Plan, Settings, Share};
 use crate::pool::JobSettings;
 use crate::projection::Projection;
+use crate::region::Region;
 use crate::shard::Shard;
 use crate::store::Store;
 use crate::sys::fork::PerProcess;
@@ -67,14 +68,23 @@ impl Dataset {
         locked(self.store.get()).is_some()
     }
 
+    /// The job's directory, if this process has joined and there is room for one.
+    pub fn region(&self) -> Option<Arc<Region>> {
+        self.store().ok()?.region()
+    }
+
+    /// `following` is the order of the next epoch, whose first shards are made ready near the end.
     pub fn feed(
         &self,
         settings: Settings,
+        following: Option<Settings>,
         share: Share,
         output: Output,
         readers_on_node: u64,
     ) -> Result<Feed> {
-        let plan = Plan::new(Order::new(&self.catalog.sizes(), settings), share);
+        let plan = Plan::new(Order::new(settings), share);
+        let following =
+            following.map(|next| Plan::new(Order::new(next), Share { skipped: 0, ..share }));
         let chunk_len = match output {
             Output::Batches { .. } => share.batch_size,
             // Each chunk draws its whole step, so a large batch is cut into few.
@@ -89,7 +99,15 @@ impl Dataset {
             Output::Ids => Arc::default(),
             _ => self.projection.clone(),
         };
-        Ok(Feed::new(self.store()?, projection, plan, chunk_len, samples, readers_on_node))
+        Ok(Feed::new(
+            self.store()?,
+            projection,
+            plan,
+            following,
+            chunk_len,
+            samples,
+            readers_on_node,
+        ))
     }
 
     /// Locates one sample if its shard is open, which never blocks.
@@ -109,5 +127,5 @@ impl Dataset {
 }
 
 fn one_row(pick: Pick, shard: Arc<Shard>) -> Rows {
-    Rows { picks: vec![pick], places: vec![0], shards: vec![shard] }
+    Rows { picks: vec![pick], places: vec![0], shards: vec![shard], ends_in_padding: false }
 }

@@ -43,17 +43,7 @@ impl Loader {
     }
 
     pub fn find(&self, number: u32) -> Result<Stored> {
-        let info = &self.catalog.shards[number as usize];
-        let find = |file, is_compressed| {
-            let source = SourceFile::find_listed(&self.catalog.path_of(number, file), file)?;
-            Ok(Stored { source, is_compressed })
-        };
-        let Some((_, compressed)) = &info.compressed else { return find(&info.raw, false) };
-        // MosaicML's caches keep only the decompressed file. Beside the original it may be stale.
-        find(compressed, true).or_else(|error: Error| match error.kind {
-            Kind::NotFound => find(&info.raw, false).map_err(|_| error),
-            _ => Err(error),
-        })
+        self.catalog.find(number).map(|(source, is_compressed)| Stored { source, is_compressed })
     }
 
     pub fn load(
@@ -63,11 +53,11 @@ impl Loader {
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
-        let (info, source) = (&self.catalog.shards[number as usize], &stored.source);
+        let (info, source) = (self.catalog.shard(number), &stored.source);
         let key = Key { hash: source.identity(), bytes: info.raw.bytes };
-        let (compression, file) = match &info.compressed {
-            Some((compression, file)) if stored.is_compressed => (Some(*compression), file),
-            _ => (None, &info.raw),
+        let (compression, file) = match info.compressed {
+            Some((compression, file)) if stored.is_compressed => (Some(compression), file),
+            _ => (None, info.raw),
         };
         let is_verified = locked(&self.verdicts).get(&key.hash).cloned().transpose()?.is_some();
         let decode = |sink: Sink| {

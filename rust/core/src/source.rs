@@ -2,8 +2,9 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, BufReader, Read};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -55,7 +56,7 @@ impl SourceFile {
     }
 
     /// Finds a file that an index lists, and checks its size.
-    pub fn find_listed(path: &Path, info: &FileInfo) -> Result<Self> {
+    pub fn find_listed(path: &Path, info: FileInfo) -> Result<Self> {
         let source = Self::find(path)?;
         let (found, listed) = (source.version.bytes, info.bytes);
         if found != listed {
@@ -80,8 +81,27 @@ impl SourceFile {
         hasher.digest128()
     }
 
-    pub fn read_all(&self) -> Result<Vec<u8>> {
-        std::fs::read(&self.path).map_err(|cause| Error::io("read", &self.path, cause))
+    /// Lets `read` at the file, and also gives a hash of all of it.
+    pub fn read_hashing<T>(
+        &self,
+        read: impl FnOnce(&mut dyn Read) -> Result<T>,
+    ) -> Result<(T, u64)> {
+        let (mut hasher, mut failure) = (Xxh3::new(), None);
+        let mut input = Watched(self.open()?, |piece: Piece| match piece {
+            Ok(bytes) => hasher.update(bytes),
+            Err(errno) => failure = Some(errno),
+        });
+        let value = read(&mut input).inspect(|_| drop(io::copy(&mut input, &mut io::sink())));
+        match failure {
+            Some(errno) => Err(Error::io("read", &self.path, errno)),
+            None => Ok((value?, hasher.digest())),
+        }
+    }
+
+    pub fn read_range(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        let read = self.open()?.read_exact_at(&mut bytes, range.start);
+        read.map(|()| bytes).map_err(|cause| Error::io("read", &self.path, cause))
     }
 
     pub fn map(&self) -> Result<Bytes> {
@@ -106,14 +126,16 @@ impl SourceFile {
     /// `info`, so the content may be used only if this succeeds.
     pub fn decode(
         &self,
-        info: &FileInfo,
+        info: FileInfo,
         compression: Option<Compression>,
         raw_bytes: u64,
         interrupt: Interrupt,
         sink: Sink,
     ) -> Result<()> {
-        let hasher = info.hash.as_ref().map(|(algorithm, _)| algorithm.hasher());
-        let mut input = Hashing { file: self.open()?, hasher };
+        let mut hasher = info.hash.map(|(algorithm, _)| algorithm.hasher());
+        let mut input = Watched(self.open()?, |piece: Piece| {
+            hasher.iter_mut().zip(piece).for_each(|(hasher, bytes)| hasher.update(bytes));
+        });
         let flawed = |problem: std::fmt::Arguments| Error::corrupt(&self.path, problem);
         let failed = |cause: io::Error| match cause.raw_os_error() {
             Some(_) => Error::io("read", &self.path, cause),
@@ -143,7 +165,7 @@ impl SourceFile {
             }
         }
         io::copy(&mut input, &mut io::sink()).map_err(failed)?;
-        match (&info.hash, input.hasher.map(Hasher::finish_hex)) {
+        match (info.hash, hasher.map(Hasher::finish_hex)) {
             (Some((algorithm, listed)), Some(found)) if !found.eq_ignore_ascii_case(listed) => {
                 let name = algorithm.name();
                 Err(flawed(format_args!("its {name} hash is {found}, but the index says {listed}")))
@@ -153,16 +175,15 @@ impl SourceFile {
     }
 }
 
-/// Hashes what it reads.
-struct Hashing {
-    file: File,
-    hasher: Option<Hasher>,
-}
+type Piece<'a> = rustix::io::Result<&'a [u8]>;
 
-impl Read for Hashing {
+/// Shows everything that is read from the file to the function.
+struct Watched<F>(File, F);
+
+impl<F: FnMut(Piece)> Read for Watched<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = rustix::io::retry_on_intr(|| rustix::io::read(&self.file, &mut *buffer))?;
-        self.hasher.iter_mut().for_each(|hasher| hasher.update(&buffer[..len]));
-        Ok(len)
+        let read = rustix::io::retry_on_intr(|| rustix::io::read(&self.0, &mut *buffer));
+        self.1(read.map(|len| &buffer[..len]));
+        Ok(read?)
     }
 }

@@ -13,6 +13,7 @@ use crate::error::{Error, Interrupt, Kind, Result};
 use crate::loader::{Effort, Loader, Stored};
 use crate::order::Pick;
 use crate::pool::{JobSettings, Outcome};
+use crate::region::Region;
 use crate::shard::{Residence, Shard};
 use crate::sys::locked;
 
@@ -88,6 +89,10 @@ impl Store {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
         let loader = Loader::new(catalog.clone(), &job);
         Self { catalog, job, loader, state: Mutex::default(), loaded: Condvar::new() }
+    }
+
+    pub fn region(&self) -> Option<Arc<Region>> {
+        self.loader.pool.first_region()
     }
 
     /// Gives the shards to `demand`. While others load some of them, this thread loads the rest.

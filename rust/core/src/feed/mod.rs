@@ -27,10 +27,14 @@ pub struct Feed {
     store: Arc<Store>,
     projection: Arc<Projection>,
     plan: Plan,
+    /// The next epoch's plan, until a scout takes it.
+    following: Mutex<Option<Plan>>,
     chunk_len: u64,
     samples: u64,
     /// The earliest sample that may still be read.
     cursor: AtomicU64,
+    /// The end of the furthest chunk or probe whose shards have been asked for.
+    reach: AtomicU64,
     /// Where the next probe of a scout starts.
     scouted: Mutex<u64>,
     held: Mutex<Held>,
@@ -49,13 +53,27 @@ impl Feed {
         store: Arc<Store>,
         projection: Arc<Projection>,
         plan: Plan,
+        following: Option<Plan>,
         chunk_len: u64,
         samples: u64,
         readers_on_node: u64,
     ) -> Self {
         let extracts = Extracts::new(chunk_len, store.catalog.mean_sample_bytes(), readers_on_node);
-        let (cursor, scouted, held) = Default::default();
-        Self { store, projection, plan, chunk_len, samples, cursor, scouted, held, extracts }
+        let (cursor, reach, scouted, held) = Default::default();
+        let following = Mutex::new(following);
+        Self {
+            store,
+            projection,
+            plan,
+            following,
+            chunk_len,
+            samples,
+            cursor,
+            reach,
+            scouted,
+            held,
+            extracts,
+        }
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -94,14 +112,16 @@ impl Feed {
             let places: FxHashMap<u32, usize> = missing.map(|(&n, place)| (n, place)).collect();
             if !places.is_empty() {
                 let Some(interrupt) = interrupt else { return Ok(None) };
-                self.release_spent();
+                self.release_spent(start + self.chunk_len);
                 let missing = numbers.iter().copied().filter(|n| places.contains_key(n)).collect();
                 let mut demand =
                     ChunkDemand { feed: self, start, picks: &picks, places, shards: &mut shards };
                 self.store.acquire(missing, &mut demand, interrupt)?;
             }
         }
-        let rows = Rows { picks, places, shards: shards.into_iter().flatten().collect() };
+        let ends_in_padding = self.plan.is_padding(start + picks.len() as u64 - 1);
+        let rows =
+            Rows { picks, places, shards: shards.into_iter().flatten().collect(), ends_in_padding };
         Batch::gather(rows, self.catalog(), &self.projection).map(Some)
     }
 
@@ -115,11 +135,13 @@ impl Feed {
         held.taken_since_release += 1;
     }
 
-    /// Lets go of the shards that the order is done with, so that the pool can evict them.
-    fn release_spent(&self) {
+    /// Lets go of the shards that the order is done with for now, so that the pool can evict them.
+    /// The caller is about to take those of the samples before `reach`.
+    fn release_spent(&self, reach: u64) {
+        let reach = self.reach.fetch_max(reach, Relaxed).max(reach);
         let cursor = self.cursor.load(Relaxed);
         self.extracts.release_before(cursor);
-        let cursors = self.plan.cursors(cursor);
+        let cursors = self.plan.cursors(cursor..reach);
         let _unmapped_after_unlocking: Vec<_> = {
             let mut held = locked(&self.held);
             // Keeps the cost per shard constant when very many are held.
@@ -130,7 +152,7 @@ impl Feed {
             let mut excess = held.shards.len().saturating_sub(MAX_HELD_SHARDS);
             let is_unwanted = |&number: &u32, _: &mut _| {
                 excess = excess.saturating_sub(1);
-                excess > 0 || self.plan.order().is_spent(number, &cursors)
+                excess > 0 || !self.plan.order().may_read(number, &cursors)
             };
             held.shards.extract_if(is_unwanted).collect()
         };

@@ -1,47 +1,33 @@
 //! Dataset formats. A format lists a dataset's shards and locates values in them; it copies nothing.
 
+mod json;
+mod listing;
 pub mod mds;
 
+use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::compression::Compression;
 use crate::error::Result;
 use crate::hash::Algorithm;
 use crate::schema::{ArrayType, Dtype, Schema};
 use crate::sys::mapping::Bytes;
+pub use listing::{FileInfo, Listing, ShardInfo};
 
 /// What is wrong with stored bytes. The caller adds the file and the sample.
 pub type Flaw = String;
-
-pub struct Listing {
-    pub schemas: Vec<Schema>,
-    /// Only those that hold a sample.
-    pub shards: Vec<ShardInfo>,
-}
-
-pub struct ShardInfo {
-    pub samples: u32,
-    /// An index into the schemas of its listing or catalog.
-    pub schema: u32,
-    pub raw: FileInfo,
-    pub compressed: Option<(Compression, FileInfo)>,
-}
-
-pub struct FileInfo {
-    /// Relative to the dataset's directory, and never outside it.
-    pub name: Box<str>,
-    pub bytes: u64,
-    /// The hash to check when the file is read whole, in hex.
-    pub hash: Option<(Algorithm, Box<str>)>,
-}
 
 pub trait Format: Sync {
     /// The file in a dataset's directory that describes it.
     fn index_name(&self) -> &'static str;
 
     /// Parses that file. With `required_hash`, every shard must have that one.
-    fn list(&self, path: &Path, index: &[u8], required_hash: Option<Algorithm>) -> Result<Listing>;
+    fn list(
+        &self,
+        path: &Path,
+        index: &mut dyn Read,
+        required_hash: Option<Algorithm>,
+    ) -> Result<Listing>;
 
     /// Checks that a shard's own header agrees with the index.
     fn check(&self, shard: &Bytes, samples: u32) -> std::result::Result<(), Flaw>;

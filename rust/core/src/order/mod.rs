@@ -1,19 +1,27 @@
-//! Which sample comes where: a pure function of the shard sizes, the settings and the epoch.
+//! Which sample comes where: a pure function of the shard sizes and the settings.
+//!
+//! Checkpoints depend on this function, so for given settings it must never change.
 
+mod cycle;
+mod dealer;
 mod permutation;
 mod plan;
+mod schedule;
+mod selection;
 mod stream;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Ordering;
 use std::ops::Range;
 
-use smallvec::{SmallVec, smallvec};
-
-use permutation::derive;
+pub use cycle::{Shape, Shuffle};
+use dealer::Dealer;
 pub use plan::{Plan, Share, Tail};
-use stream::{StreamOrder, draws_in_lane};
+use schedule::Draw;
+pub use schedule::{Cursors, Schedule};
+pub use selection::Selection;
+pub use stream::Stream;
+use stream::StreamOrder;
 
 /// A sample, by its shard and its index there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,132 +30,71 @@ pub struct Pick {
     pub index: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shuffle {
-    Off,
-    /// Windows of `block_len` samples in each lane; by default, eight shards' worth.
-    Windows {
-        block_len: Option<u64>,
-    },
-    Global,
-}
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct Settings {
-    pub shuffle: Shuffle,
+    pub streams: Vec<Stream>,
+    pub is_shuffled: bool,
     pub seed: u64,
-    pub epoch: u64,
     /// At least 1.
     pub lanes: u64,
+    /// The positions that a stream gets at a time. At least 1.
+    pub turn_len: u64,
+    /// What to read of the schedule.
+    pub positions: Range<u64>,
 }
 
-/// A stream's draw number `number`.
-#[derive(Clone, Copy)]
-struct Draw {
-    stream: usize,
-    number: u64,
-}
-
-/// How many draws each stream has given.
-pub type Cursors = SmallVec<[u64; 4]>;
-
-/// The global order of one epoch.
+/// The global order of what is left of an epoch.
 pub struct Order {
     streams: Vec<StreamOrder>,
-    samples: u64,
+    schedule: Schedule,
+    dealer: Dealer,
+    positions: Range<u64>,
     lanes: u64,
 }
 
 impl Order {
-    /// `streams` holds each stream's samples per shard. Shards are numbered through all streams.
-    pub fn new(streams: &[Vec<u32>], settings: Settings) -> Self {
-        let Settings { shuffle, seed, epoch, lanes } = settings;
-        let samples = streams.iter().flatten().map(|&size| u64::from(size)).sum();
-        let epoch_key = derive(derive(0, seed), epoch);
-        let mut first_shard = 0;
-        let streams = streams.iter().zip(0..).map(|(sizes, number)| {
-            let key = derive(epoch_key, number);
-            let order = StreamOrder::new(sizes, first_shard, samples, lanes, shuffle, key);
-            first_shard += sizes.len() as u32;
-            order
-        });
-        Self { streams: streams.collect(), samples, lanes }
+    pub fn new(settings: Settings) -> Self {
+        let Settings { streams, is_shuffled, seed, lanes, turn_len, positions } = settings;
+        let weights: Vec<_> = streams.iter().map(|stream| stream.weight).collect();
+        let dealer = Dealer::new(&streams, lanes, seed);
+        let streams = streams.into_iter().zip(0..);
+        let streams = streams.map(|(s, n)| StreamOrder::new(s, n, seed, is_shuffled)).collect();
+        Self { streams, schedule: Schedule::new(&weights, turn_len), dealer, positions, lanes }
     }
 
     pub fn lanes(&self) -> u64 {
         self.lanes
     }
 
-    /// The streams' cursors after `position` samples, by Sainte-Laguë apportionment.
-    pub fn cursors(&self, position: u64) -> Cursors {
-        if self.streams.len() == 1 {
-            return smallvec![position];
-        }
-        // Rounding moves each stream by at most a half, so this start is never past `position`.
-        let start = u128::from(position.saturating_sub(self.streams.len().div_ceil(2) as u64));
-        let total = u128::from(self.samples.max(1));
-        let rounded = |len: u64| ((2 * start * u128::from(len) + total) / (2 * total)) as u64;
-        let mut cursors: Cursors = self.streams.iter().map(|s| rounded(s.samples())).collect();
-        for _ in cursors.iter().sum::<u64>()..position {
-            let next = cursors.iter().enumerate().map(|(stream, &number)| Draw { stream, number });
-            if let Some(first) = next.min_by(|a, b| self.compare(a, b)) {
-                cursors[first.stream] += 1;
-            }
-        }
-        cursors
-    }
-
-    /// Whether nothing after `cursors` reads `shard`.
-    pub fn is_spent(&self, shard: u32, cursors: &Cursors) -> bool {
-        let mut streams = self.streams.iter().zip(cursors);
-        streams.find_map(|(stream, &cursor)| stream.is_spent(shard, cursor)).unwrap_or(true)
+    /// Whether a draw between the cursors may read `shard`.
+    pub fn may_read(&self, shard: u32, cursors: &Range<Cursors>) -> bool {
+        let mut streams = self.streams.iter().zip(cursors.start.iter().zip(&cursors.end));
+        streams.find_map(|(stream, (&from, &to))| stream.may_read(shard, from..to)) == Some(true)
     }
 
     /// The positions in which every lane of the quickest stream gets through about one shard.
     fn shard_period(&self) -> u64 {
-        let period = |stream: &StreamOrder| {
-            let draws = u128::from(stream.shard_len * self.lanes);
-            (draws * u128::from(self.samples) / u128::from(stream.samples().max(1)))
-                .min(self.samples.into())
+        let streams = || self.streams.iter().map(|order| &order.stream).filter(|s| s.weight > 0);
+        let total: u64 = streams().map(|stream| stream.weight).sum();
+        let period = |stream: &Stream| {
+            let draws = cycle::shard_len(&stream.selection) * stream.shape.lanes;
+            let positions = u128::from(draws) * u128::from(total) / u128::from(stream.weight);
+            // A stream that is read all at once never moves on to other shards.
+            (stream.shape.is_global(), positions.min(self.positions.end.into()) as u64)
         };
-        self.streams.iter().map(period).min().unwrap_or(0) as u64
+        streams().map(period).min().map_or(0, |(_, positions)| positions)
     }
 
-    /// A stream's draw `k` of `n` falls due at `(k + ½) / n`; ties go to the earlier stream.
-    fn compare(&self, a: &Draw, b: &Draw) -> Ordering {
-        let due = |draw: &Draw, other: &Draw| {
-            u128::from(2 * draw.number + 1) * u128::from(self.streams[other.stream].samples())
-        };
-        due(a, b).cmp(&due(b, a)).then(a.stream.cmp(&b.stream))
-    }
-
-    /// Sorts the global batch at `positions` by lane, and appends its `piece` in global order.
+    /// Sorts the global batch at `positions` by lane, and appends its `piece`.
     fn draw_piece(&self, positions: Range<u64>, piece: Range<u64>, draws: &mut Vec<Draw>) {
-        let is_whole = piece.end - piece.start == positions.end - positions.start;
-        let lanes = if is_whole { 1 } else { self.lanes };
-        let (from, to) = (self.cursors(positions.start), self.cursors(positions.end));
-        let appended_from = draws.len();
-        let mut passed = 0;
-        for lane in 0..lanes {
-            for stream in 0..self.streams.len() {
-                let first = draws_in_lane(from[stream], lane, lanes);
-                let count = draws_in_lane(to[stream], lane, lanes) - first;
-                let taken = piece.start.max(passed)..piece.end.min(passed + count);
-                let number = |at| (first + at - passed) * lanes + lane;
-                draws.extend(taken.map(|at| Draw { stream, number: number(at) }));
-                passed += count;
-            }
-            if passed >= piece.end {
-                break;
-            }
+        let len = positions.end - positions.start;
+        if piece.end - piece.start == len {
+            return self.schedule.draws(positions, draws);
         }
-        if lanes > 1 || self.streams.len() > 1 {
-            draws[appended_from..].sort_unstable_by(|a, b| self.compare(a, b));
+        let [from, to] = [positions.start, positions.end].map(|at| self.schedule.cursors(at));
+        match (2..len).contains(&self.schedule.turn_len) {
+            true => self.dealer.deal_unmixed(&from, &to, piece, draws),
+            false => self.dealer.deal(&from, &to, piece, draws),
         }
-    }
-
-    #[inline]
-    fn pick(&self, draw: Draw) -> Pick {
-        self.streams[draw.stream].pick(draw.number)
     }
 }

@@ -3,7 +3,7 @@
 const ROUND_PAIRS: u64 = 3;
 /// A Feistel network on fewer bits than this is visibly biased.
 const MIN_BITS: u32 = 6;
-const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+pub const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Derives a key from a key and a number. Nearby inputs give unrelated keys.
 #[inline]

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::{Cursors, Draw, Order, Pick};
 
 /// What happens to the samples that do not fill a global batch.
@@ -35,6 +37,8 @@ pub struct Share {
     pub workers: u64,
     /// The rank's samples go to its workers in turns of this many.
     pub turn_len: u64,
+    /// How many of its samples the worker has read already.
+    pub skipped: u64,
 }
 
 /// The sequence of samples that one worker of one rank reads.
@@ -46,11 +50,13 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(order: Order, share: Share) -> Self {
-        let Share { rank, world_size, batch_size, tail, worker, workers, turn_len } = share;
-        let rank_len = tail.rank_len(order.samples, rank, world_size, batch_size);
+        let Share { rank, world_size, batch_size, tail, worker, workers, turn_len, .. } = share;
+        let len = order.positions.end - order.positions.start;
+        let rank_len = tail.rank_len(len, rank, world_size, batch_size);
         let round = workers * turn_len;
         let last_turn = (rank_len % round).saturating_sub(worker * turn_len).min(turn_len);
-        Self { samples: rank_len / round * turn_len + last_turn, order, share }
+        let samples = (rank_len / round * turn_len + last_turn).saturating_sub(share.skipped);
+        Self { samples, order, share }
     }
 
     pub fn samples(&self) -> u64 {
@@ -61,30 +67,50 @@ impl Plan {
         &self.order
     }
 
+    /// Whether sample `at` of this sequence is a repeat that makes the ranks equal.
+    pub fn is_padding(&self, at: u64) -> bool {
+        let Share { rank, world_size, batch_size, .. } = self.share;
+        let len = self.order.positions.end - self.order.positions.start;
+        self.place_in_rank(at) >= Tail::Exact.rank_len(len, rank, world_size, batch_size)
+    }
+
     /// The samples at `range` of this sequence, cut off at its end.
     pub fn picks(&self, range: Range<u64>) -> Vec<Pick> {
-        let Share { batch_size, turn_len, .. } = self.share;
+        let Share { world_size, batch_size, workers, turn_len, skipped, .. } = self.share;
         let (mut at, end) = (range.start, range.end.min(self.samples));
         let mut picks = Vec::with_capacity(end.saturating_sub(at) as usize);
+        let mut cycles: SmallVec<[_; 4]> = smallvec![None; self.order.streams.len()];
         let (mut draws, mut drawn_step) = (Vec::new(), None);
         while at < end {
             let in_rank = self.place_in_rank(at);
-            let (step, in_batch) = (in_rank / batch_size, in_rank % batch_size);
-            if drawn_step.replace(step) != Some(step) {
-                self.draw_step(step, &mut draws);
-            }
-            let run = (end - at).min(turn_len - at % turn_len).min(batch_size - in_batch);
-            let run_draws = &draws[in_batch as usize..][..run as usize];
-            picks.extend(run_draws.iter().map(|&draw| self.order.pick(draw)));
-            at += run;
+            let in_turn =
+                if workers == 1 { u64::MAX } else { turn_len - (skipped + at) % turn_len };
+            let run = (end - at).min(in_turn);
+            let run_draws = if world_size == 1 {
+                let start = self.order.positions.start + in_rank;
+                draws.clear();
+                self.order.schedule.draws(start..start + run, &mut draws);
+                &draws
+            } else {
+                let (step, in_batch) = (in_rank / batch_size, in_rank % batch_size);
+                if drawn_step.replace(step) != Some(step) {
+                    self.draw_step(step, &mut draws);
+                }
+                &draws[in_batch as usize..][..run.min(batch_size - in_batch) as usize]
+            };
+            picks.extend(run_draws.iter().map(|&Draw { stream, number }| {
+                self.order.streams[stream].pick(number, &mut cycles[stream])
+            }));
+            at += run_draws.len() as u64;
         }
         picks
     }
 
-    /// The streams' cursors at the start of the step that holds sample `at` of this sequence.
-    pub fn cursors(&self, at: u64) -> Cursors {
-        let step = self.place_in_rank(at) / self.share.batch_size;
-        self.order.cursors(self.step_start(step))
+    /// The streams' cursors around the steps that hold this `range` of the sequence.
+    pub fn cursors(&self, range: Range<u64>) -> Range<Cursors> {
+        let step = |at| self.place_in_rank(at) / self.share.batch_size;
+        let cursors = |step| self.order.schedule.cursors(self.step_start(step));
+        cursors(step(range.start))..cursors(step(range.end.max(range.start)) + 1)
     }
 
     /// The samples of this sequence in which every lane gets through about one shard.
@@ -93,12 +119,14 @@ impl Plan {
     }
 
     fn place_in_rank(&self, at: u64) -> u64 {
-        let Share { worker, workers, turn_len, .. } = self.share;
+        let Share { worker, workers, turn_len, skipped, .. } = self.share;
+        let at = skipped + at;
         (at / turn_len * workers + worker) * turn_len + at % turn_len
     }
 
     fn step_start(&self, step: u64) -> u64 {
-        step.saturating_mul(self.share.batch_size * self.share.world_size).min(self.order.samples)
+        let Range { start, end } = self.order.positions;
+        start + step.saturating_mul(self.share.batch_size * self.share.world_size).min(end - start)
     }
 
     fn draw_step(&self, step: u64, draws: &mut Vec<Draw>) {
@@ -108,10 +136,11 @@ impl Plan {
         let (each, extra) = (len / world_size, len % world_size);
         let cut = |rank: u64| rank * each + rank.min(extra);
         draws.clear();
-        self.order.draw_piece(positions, cut(rank)..cut(rank + 1), draws);
+        self.order.draw_piece(positions.clone(), cut(rank)..cut(rank + 1), draws);
+        // From the same batch, which thus holds the same samples on any number of ranks.
         if tail == Tail::Pad && extra > 0 && rank >= extra {
-            let repeated = (rank - extra) % self.order.samples;
-            self.order.draw_piece(repeated..repeated + 1, 0..1, draws);
+            let repeated = if each > 0 { cut(rank) } else { rank % len };
+            self.order.draw_piece(positions, repeated..repeated + 1, draws);
         }
     }
 }

@@ -1,132 +1,109 @@
-//! The order of one stream: shards permuted, cut into lanes, each lane shuffled in windows.
+//! A stream's endless sequence of draws: one cycle through its samples after another.
 
+use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
-use super::permutation::{derive, permute};
-use super::{Pick, Shuffle};
+use super::cycle::{Cycle, Shape};
+use super::permutation::derive;
+use super::{Pick, Selection};
+use crate::sys::locked;
 
-const WINDOW_SHARDS: u64 = 8;
+/// A reader and those who look ahead of it are seldom in more cycles than this.
+const KEPT_CYCLES: usize = 3;
 
-pub struct StreamOrder {
-    /// The stream's shards in this epoch's sequence, and where each starts in it.
-    shards: Vec<u32>,
-    starts: Vec<u64>,
-    /// For each shard, counted from `first_shard`, its place in `shards`.
-    places: Vec<u32>,
-    first_shard: u32,
-    lanes: Vec<Lane>,
-    /// `None` leaves the windows unshuffled.
-    key: Option<u64>,
-    /// The samples in an average shard.
-    pub shard_len: u64,
+/// Where a stream stands, and how it goes on.
+#[derive(Clone)]
+pub struct Stream {
+    pub selection: Arc<Selection>,
+    pub weight: u64,
+    /// The draws in a round: whole cycles, and then the same random part of the stream each time.
+    /// It is positive if the weight is.
+    pub round_len: u64,
+    /// The first draw is number `offset` of this round.
+    pub round: u64,
+    pub offset: u64,
+    /// The shape of the first draw's cycle, which a checkpoint may have begun with other weights.
+    pub shape: Shape,
+    pub later_shape: Shape,
 }
 
-/// A stretch of the sequence, in windows of `window_len`. The first window is longer by `phase`,
-/// so that lanes move on to new shards at different times, and the last takes the remainder.
-struct Lane {
-    start: u64,
-    len: u64,
-    phase: u64,
-    window_len: u64,
-    windows: u64,
+pub(super) struct StreamOrder {
+    pub stream: Stream,
+    number: u64,
+    seed: u64,
+    is_shuffled: bool,
+    cycles: Mutex<VecDeque<Placed>>,
 }
 
-impl Lane {
-    fn new(start: u64, len: u64, phase: u64, least_window_len: u64) -> Self {
-        let evenly_cut = len.saturating_sub(phase);
-        let windows = (evenly_cut / least_window_len).max(1);
-        Self { start, len, phase, window_len: (evenly_cut / windows).max(1), windows }
-    }
-
-    #[inline]
-    fn window_at(&self, offset: u64) -> Range<u64> {
-        let window = (offset.saturating_sub(self.phase) / self.window_len).min(self.windows - 1);
-        let boundary = |window| self.phase + window * self.window_len;
-        let start = if window == 0 { 0 } else { boundary(window) };
-        start..if window + 1 == self.windows { self.len } else { boundary(window + 1) }
-    }
+/// A cycle, and its draws as counted from the start of the stream's first round.
+#[derive(Clone)]
+pub(super) struct Placed {
+    draws: Range<u64>,
+    cycle: Arc<Cycle>,
 }
 
 impl StreamOrder {
-    /// `sizes` are the samples in the shards from `first_shard` on, out of `epoch_len` in all streams.
-    pub fn new(
-        sizes: &[u32],
-        first_shard: u32,
-        epoch_len: u64,
-        lanes: u64,
-        shuffle: Shuffle,
-        key: u64,
-    ) -> Self {
-        let key = (shuffle != Shuffle::Off).then_some(key);
-        let count = sizes.len() as u64;
-        let mut places = vec![0; sizes.len()];
-        let mut shards = Vec::with_capacity(sizes.len());
-        let mut starts = Vec::with_capacity(sizes.len() + 1);
-        let mut len = 0;
-        for place in 0..count {
-            let shard = key.map_or(place, |key| permute(derive(key, u64::MAX - 1), count, place));
-            places[shard as usize] = place as u32;
-            shards.push(first_shard + shard as u32);
-            starts.push(len);
-            len += u64::from(sizes[shard as usize]);
-        }
-        starts.push(len);
-
-        let shard_len = len.div_ceil(count.max(1));
-        let (lanes, window_len) = match shuffle {
-            Shuffle::Off => (lanes, 1),
-            Shuffle::Global => (1, len),
-            Shuffle::Windows { block_len } => {
-                // Scaled by the stream's share, so that the working set does not grow with streams.
-                let block_len = u128::from(block_len.unwrap_or(WINDOW_SHARDS * shard_len));
-                let window_len =
-                    (block_len * u128::from(len) / u128::from(epoch_len.max(1))) as u64;
-                // Lanes inside one shard would keep its order visible and save no reading.
-                let is_small = count <= lanes && window_len >= len / lanes;
-                if is_small { (1, len) } else { (lanes, window_len.min(len)) }
-            }
-        };
-        let lanes = (0..lanes).map(|lane| {
-            let start = |lane: u64| lane * (len / lanes) + lane.min(len % lanes);
-            let phase = (u128::from(window_len) * u128::from(lane) / u128::from(lanes)) as u64;
-            Lane::new(start(lane), start(lane + 1) - start(lane), phase, window_len.max(1))
-        });
-        Self { shards, starts, places, first_shard, lanes: lanes.collect(), key, shard_len }
+    pub fn new(stream: Stream, number: u64, seed: u64, is_shuffled: bool) -> Self {
+        Self { stream, number, seed, is_shuffled, cycles: Mutex::default() }
     }
 
-    pub fn samples(&self) -> u64 {
-        self.starts[self.shards.len()]
-    }
-
-    /// The sample that the stream gives as its draw number `draw`.
+    /// The sample of draw number `draw`. `last` saves looking up the cycle again.
     #[inline]
-    pub fn pick(&self, draw: u64) -> Pick {
-        let lanes = self.lanes.len() as u64;
-        let (lane, mut offset) = (&self.lanes[(draw % lanes) as usize], draw / lanes);
-        if let Some(key) = self.key {
-            let Range { start, end } = lane.window_at(offset);
-            offset = start + permute(derive(key, lane.start + start), end - start, offset - start);
+    pub fn pick(&self, draw: u64, last: &mut Option<Placed>) -> Pick {
+        let draw = self.stream.offset + draw;
+        let placed = match last {
+            Some(placed) if placed.draws.contains(&draw) => placed,
+            _ => last.insert(self.cycle_at(draw)),
+        };
+        placed.cycle.pick(draw - placed.draws.start)
+    }
+
+    /// Whether one of `draws`, or the next, may read `shard`. `None` if it is another stream's.
+    pub fn may_read(&self, shard: u32, draws: Range<u64>) -> Option<bool> {
+        let Stream { selection, offset, weight, .. } = &self.stream;
+        let shard = shard.checked_sub(selection.first_shard)? as usize;
+        if shard >= selection.shards() {
+            return None;
         }
-        let position = lane.start + offset;
-        let place = self.starts.partition_point(|&start| start <= position) - 1;
-        Pick { shard: self.shards[place], index: (position - self.starts[place]) as u32 }
+        let (mut start, end) = (offset + draws.start, offset + draws.end);
+        // A whole cycle reads every shard.
+        if *weight == 0 || end - start >= selection.samples() {
+            return Some(*weight > 0);
+        }
+        loop {
+            let Placed { draws, cycle } = self.cycle_at(start);
+            let may = cycle.may_read(shard, start - draws.start..end.min(draws.end) - draws.start);
+            if may || end <= draws.end {
+                return Some(may);
+            }
+            start = draws.end;
+        }
     }
 
-    /// Whether no draw from `cursor` on can read `shard`. `None` if it is another stream's.
-    pub fn is_spent(&self, shard: u32, cursor: u64) -> Option<bool> {
-        let place = *self.places.get(shard.checked_sub(self.first_shard)? as usize)? as usize;
-        let (start, end) = (self.starts[place], self.starts[place + 1]);
-        let first_lane = self.lanes.partition_point(|lane| lane.start + lane.len <= start);
-        let lanes = self.lanes.iter().enumerate().skip(first_lane);
-        Some(lanes.take_while(|(_, lane)| lane.start < end).all(|(number, lane)| {
-            let offset = draws_in_lane(cursor, number as u64, self.lanes.len() as u64);
-            offset >= lane.len || lane.start + lane.window_at(offset).start >= end
-        }))
-    }
-}
+    fn cycle_at(&self, draw: u64) -> Placed {
+        let mut cycles = locked(&self.cycles);
+        if let Some(placed) = cycles.iter().find(|placed| placed.draws.contains(&draw)) {
+            return placed.clone();
+        }
+        let Stream { selection, round_len, round, offset, shape, later_shape, .. } = &self.stream;
+        let (samples, in_round) = (selection.samples(), draw % round_len);
+        let start = draw - in_round % samples;
+        let len = samples.min(round_len - in_round / samples * samples);
+        let draws = start..start + len;
 
-/// How many of the draws `0..cursor` read `lane`.
-#[inline]
-pub fn draws_in_lane(cursor: u64, lane: u64, lanes: u64) -> u64 {
-    cursor / lanes + u64::from(cursor % lanes > lane)
+        let round = round.wrapping_add(draw / round_len);
+        let cycle =
+            round.wrapping_mul(round_len.div_ceil(samples)).wrapping_add(in_round / samples);
+        let key = |cycle| derive(derive(derive(0, self.seed), cycle), self.number);
+        let selection = match len < samples {
+            true => Arc::new(selection.part(key(u64::MAX), &[len], 0)),
+            false => selection.clone(),
+        };
+        let shape = if draws.contains(offset) { shape } else { later_shape };
+        let cycle = Arc::new(Cycle::new(selection, *shape, self.is_shuffled.then(|| key(cycle))));
+        cycles.truncate(KEPT_CYCLES - 1);
+        cycles.push_front(Placed { draws, cycle });
+        cycles[0].clone()
+    }
 }

@@ -1,4 +1,5 @@
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -7,16 +8,60 @@ use super::*;
 
 const WINDOWS: Shuffle = Shuffle::Windows { block_len: None };
 
-fn settings(shuffle: Shuffle, lanes: u64) -> Settings {
-    Settings { shuffle, seed: 9176, epoch: 0, lanes }
+/// One epoch of whole streams.
+#[derive(Clone, Copy, Debug)]
+struct Epoch {
+    shuffle: Shuffle,
+    seed: u64,
+    epoch: u64,
+    lanes: u64,
+}
+
+fn settings(shuffle: Shuffle, lanes: u64) -> Epoch {
+    Epoch { shuffle, seed: 9176, epoch: 0, lanes }
+}
+
+fn whole(streams: &[Vec<u32>], Epoch { shuffle, seed, epoch, lanes }: Epoch) -> Settings {
+    let total = streams.iter().flatten().map(|&size| u64::from(size)).sum();
+    let mut shards = 0;
+    let streams = streams.iter().map(|sizes| {
+        let selection = Arc::new(Selection::whole(shards, sizes.iter().copied()));
+        shards += sizes.len() as u32;
+        let weight = selection.samples();
+        let shape = Shape::new(&selection, shuffle, lanes, weight, total);
+        Stream {
+            selection,
+            weight,
+            round_len: weight,
+            round: epoch,
+            offset: 0,
+            shape,
+            later_shape: shape,
+        }
+    });
+    let (streams, is_shuffled) = (streams.collect(), shuffle != Shuffle::Off);
+    Settings { streams, is_shuffled, seed, lanes, turn_len: 1, positions: 0..total }
+}
+
+fn order(streams: &[Vec<u32>], epoch: Epoch) -> Order {
+    Order::new(whole(streams, epoch))
 }
 
 fn share(rank: u64, world_size: u64, batch_size: u64, tail: Tail) -> Share {
-    Share { rank, world_size, batch_size, tail, worker: 0, workers: 1, turn_len: batch_size }
+    Share {
+        rank,
+        world_size,
+        batch_size,
+        tail,
+        worker: 0,
+        workers: 1,
+        turn_len: batch_size,
+        skipped: 0,
+    }
 }
 
-fn read(streams: &[Vec<u32>], settings: Settings, share: Share) -> Vec<Pick> {
-    Plan::new(Order::new(streams, settings), share).picks(0..u64::MAX)
+fn read(streams: &[Vec<u32>], settings: Epoch, share: Share) -> Vec<Pick> {
+    Plan::new(order(streams, settings), share).picks(0..u64::MAX)
 }
 
 fn every_pick(streams: &[Vec<u32>]) -> Vec<Pick> {
@@ -34,10 +79,10 @@ fn any_streams() -> impl Strategy<Value = Vec<Vec<u32>>> {
     prop::collection::vec(prop::collection::vec(shard, 1..40), 1..4)
 }
 
-fn any_settings() -> impl Strategy<Value = Settings> {
+fn any_settings() -> impl Strategy<Value = Epoch> {
     let windows = prop::option::of(1..60u64).prop_map(|block_len| Shuffle::Windows { block_len });
     let shuffle = prop_oneof![1 => Just(Shuffle::Off), 1 => Just(Shuffle::Global), 4 => windows];
-    (shuffle, any::<u64>(), 0..5u64, 1..20u64).prop_map(|(shuffle, seed, epoch, lanes)| Settings {
+    (shuffle, any::<u64>(), 0..5u64, 1..20u64).prop_map(|(shuffle, seed, epoch, lanes)| Epoch {
         shuffle,
         seed,
         epoch,
@@ -93,7 +138,7 @@ proptest! {
         let expected = read(&streams, settings, whole);
         for worker in 0..workers {
             let share = Share { worker, workers, turn_len, ..whole };
-            let plan = Plan::new(Order::new(&streams, settings), share);
+            let plan = Plan::new(order(&streams, settings), share);
             let turns = expected.chunks(turn_len as usize).skip(worker as usize);
             let turns: Vec<_> = turns.step_by(workers as usize).flatten().copied().collect();
             prop_assert_eq!([plan.picks(0..cut), plan.picks(cut..u64::MAX)].concat(), turns);
@@ -101,27 +146,54 @@ proptest! {
     }
 
     #[test]
-    fn a_spent_shard_is_never_read_again(
-        streams in any_streams(), settings in any_settings(), fraction in 0.0..=1.0f64,
+    fn a_shard_that_is_read_is_never_said_to_be_spent(
+        streams in any_streams(), settings in any_settings(), at in 0..3000u64, len in 1..200u64,
     ) {
-        let plan = Plan::new(Order::new(&streams, settings), share(0, 1, 1, Tail::Exact));
-        let at = (plan.samples() as f64 * fraction) as u64;
-        let cursors = plan.cursors(at);
-        for pick in plan.picks(at..u64::MAX) {
-            prop_assert!(!plan.order().is_spent(pick.shard, &cursors));
+        let several_cycles = Settings { positions: 0..4000, ..whole(&streams, settings) };
+        let plan = Plan::new(Order::new(several_cycles), share(1, 2, 3, Tail::Exact));
+        let cursors = plan.cursors(at..at + len);
+        for pick in plan.picks(at..at + len) {
+            prop_assert!(plan.order().may_read(pick.shard, &cursors));
         }
     }
 
     #[test]
-    fn cursors_follow_the_streams_shares(streams in any_streams(), fraction in 0.0..=1.0f64) {
-        let order = Order::new(&streams, settings(WINDOWS, 4));
-        let position = (order.samples as f64 * fraction) as u64;
-        let cursors = order.cursors(position);
-        prop_assert_eq!(cursors.iter().sum::<u64>(), position);
-        for (stream, &cursor) in order.streams.iter().zip(&cursors) {
-            let fair = (position * stream.samples()) as f64 / order.samples as f64;
-            prop_assert!((cursor as f64 - fair).abs() <= 1.0);
+    fn cursors_follow_the_weights(
+        weights in prop::collection::vec(1..1000u64, 1..12), position in 0..1u64 << 40, turn_len in 1..4u64,
+    ) {
+        let schedule = Schedule::new(&weights, turn_len);
+        let mut cursors = schedule.cursors(position);
+        let total: u64 = weights.iter().sum();
+        for (&weight, &cursor) in weights.iter().zip(&cursors) {
+            let fair = position as f64 * weight as f64 / total as f64;
+            prop_assert!((cursor as f64 - fair).abs() <= 1.5 * turn_len as f64);
         }
+        let mut draws = Vec::new();
+        schedule.draws(position..position + 50, &mut draws);
+        for draw in draws {
+            prop_assert_eq!(draw.number, cursors[draw.stream]);
+            cursors[draw.stream] += 1;
+        }
+        prop_assert_eq!(cursors, schedule.cursors(position + 50));
+    }
+
+    #[test]
+    fn a_stream_repeats_nothing_until_it_is_used_up(streams in any_streams(), settings in any_settings()) {
+        let all = every_pick(&streams[..1]);
+        let three = Settings { positions: 0..3 * all.len() as u64, ..whole(&streams[..1], settings) };
+        let picks = Plan::new(Order::new(three), share(0, 1, 1, Tail::Exact)).picks(0..u64::MAX);
+        prop_assert!(picks.chunks(all.len()).all(|cycle| sorted(cycle.to_vec()) == all));
+    }
+
+    #[test]
+    fn parts_are_disjoint_and_have_their_sizes(streams in any_streams(), key: u64, cut in 0.0..=1.0f64) {
+        let whole = Arc::new(Selection::whole(0, streams[0].iter().copied()));
+        let first = (whole.samples() as f64 * cut) as u64;
+        let sizes = [first / 2, first - first / 2, whole.samples() - first];
+        let parts = [0, 1, 2].map(|part| whole.part(key, &sizes, part));
+        prop_assert!(parts.iter().map(Selection::samples).eq(sizes));
+        let picks = parts.iter().flat_map(|part| (0..part.samples()).map(|place| part.pick(place)));
+        prop_assert_eq!(sorted(picks.collect()), every_pick(&streams[..1]));
     }
 }
 
@@ -136,14 +208,14 @@ fn unshuffled_is_the_stored_order() {
 fn no_two_seeds_or_epochs_share_an_order() {
     let mut orders = BTreeSet::new();
     for (seed, epoch) in (0..6).flat_map(|seed| (0..6).map(move |epoch| (seed, epoch))) {
-        let settings = Settings { seed, epoch, ..settings(WINDOWS, 16) };
+        let settings = Epoch { seed, epoch, ..settings(WINDOWS, 16) };
         assert!(orders.insert(read(&[vec![14]], settings, share(0, 1, 1, Tail::Pad))));
     }
 }
 
 #[test]
 fn ten_billion_samples_need_only_the_shard_list() {
-    let order = Order::new(&[vec![100_000; 100_000]], settings(WINDOWS, 16));
+    let order = order(&[vec![100_000; 100_000]], settings(WINDOWS, 16));
     let plan = Plan::new(order, share(3, 8, 32, Tail::Pad));
     assert_eq!(plan.samples(), 1_250_000_000);
     let last = plan.picks(plan.samples() - 64..u64::MAX);
@@ -165,13 +237,26 @@ fn nodes_read_mostly_separate_shards() {
 }
 
 #[test]
+fn a_thousand_ranks_read_the_dataset_little_more_than_once() {
+    const SHARDS: usize = 2048;
+    let streams = [vec![256; SHARDS]];
+    // One rank with eight ranks' batches reads what a node of them does.
+    let shards_of = |node| {
+        let picks = read(&streams, settings(WINDOWS, 128), share(node, 128, 8 * 4, Tail::Pad));
+        picks.iter().map(|pick| pick.shard).collect::<BTreeSet<_>>().len()
+    };
+    let read = (0..128).map(shards_of).sum::<usize>() as f64 / SHARDS as f64;
+    assert!(read <= 1.3, "128 nodes read {read} times the dataset");
+}
+
+#[test]
 fn the_working_set_does_not_grow_with_the_dataset() {
-    let order = Order::new(&[vec![20; 4000]], settings(WINDOWS, 16));
+    let order = order(&[vec![20; 4000]], settings(WINDOWS, 16));
     let plan = Plan::new(order, share(0, 1, 1, Tail::Exact));
     let mut open = BTreeSet::new();
     for at in (0..plan.samples()).step_by(64) {
         open.extend(plan.picks(at..at + 64).iter().map(|pick| pick.shard));
-        open.retain(|&shard| !plan.order().is_spent(shard, &plan.cursors(at)));
+        open.retain(|&shard| plan.order().may_read(shard, &plan.cursors(at..at + 64)));
         assert!(open.len() <= 16 * 14, "{} shards are open at {at}", open.len());
     }
 }

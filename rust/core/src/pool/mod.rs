@@ -79,6 +79,11 @@ impl Pool {
         Self { tiers: memory.into_iter().chain(disk).collect(), watched: Mutex::default() }
     }
 
+    /// The job's directory in the place that shards go to first.
+    pub fn first_region(&self) -> Option<Arc<Region>> {
+        self.tiers.first().map(|tier| tier.region.clone())
+    }
+
     /// The budget of the place that shards go to first.
     pub fn first_limit(&self) -> u64 {
         self.tiers.first().and_then(Tier::limit).unwrap_or(0)

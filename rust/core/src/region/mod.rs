@@ -4,13 +4,14 @@ pub mod cleaner;
 mod directory;
 pub mod roots;
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{FallocateFlags, OFlags};
+use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 pub use directory::{Directory, job_name};
@@ -26,6 +27,7 @@ const USED_BYTES: usize = 0;
 const DECODES: usize = 1;
 const FIRST_PROGRESS: usize = 2;
 const COUNTERS: usize = 512;
+const MAX_NOTE_BYTES: u64 = 1 << 16;
 
 /// How long a cleaner that is removing a dead job of the same name may keep us out.
 const CLEANER_PATIENCE: Duration = Duration::from_secs(2);
@@ -127,6 +129,27 @@ impl Region {
         }
     }
 
+    /// Replaces the job's note `number` in one step.
+    pub fn post_note(&self, number: u64, text: &str) -> io::Result<()> {
+        self.with_directory(|job| {
+            let (name, draft) = (note_name(number), note_name(crate::sys::nonce()));
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut file = File::from(rustix::fs::openat(job, &draft, flags, Mode::RUSR)?);
+            let written = file.write_all(text.as_bytes());
+            let posted = written.and_then(|()| Ok(rustix::fs::renameat(job, &draft, job, name)?));
+            posted.inspect_err(|_| drop(job.unlink(&draft)))
+        })
+    }
+
+    pub fn read_note(&self, number: u64) -> io::Result<String> {
+        self.with_directory(|job| {
+            let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let file =
+                File::from(rustix::fs::openat(job, note_name(number), flags, Mode::empty())?);
+            io::read_to_string(file.take(MAX_NOTE_BYTES))
+        })
+    }
+
     /// Takes the job-wide claim `number` until the file is dropped, or `None` if it is taken.
     pub fn claim(&self, number: u64) -> io::Result<Option<LockFile>> {
         let file = self.with_directory(|job| LockFile::open(job, MEMBERS, OFlags::empty()))?;
@@ -153,6 +176,10 @@ impl Drop for Region {
     fn drop(&mut self) {
         self.leave();
     }
+}
+
+fn note_name(number: u64) -> String {
+    format!("note{number:016x}")
 }
 
 /// Gives up membership. The last member out removes the job; what it cannot, the next launch will.

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::path::{Component, Path};
 
 use rustc_hash::FxHashMap;
@@ -10,19 +11,12 @@ use serde_json::value::RawValue;
 
 use super::{column, header_bytes};
 use crate::error::Error;
+use crate::format::json::{JsonReader, without_position};
 use crate::format::{FileInfo, Flaw, Listing, ShardInfo};
 use crate::hash::Algorithm;
 use crate::schema::{Kind, Schema};
 
 const VERSION: u64 = 2;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
-
-#[derive(Deserialize)]
-struct Index<'a> {
-    version: u64,
-    #[serde(borrow)]
-    shards: Vec<&'a RawValue>,
-}
 
 #[derive(Deserialize)]
 struct Entry<'a> {
@@ -34,68 +28,105 @@ struct Entry<'a> {
     column_names: Option<&'a RawValue>,
     column_encodings: Option<&'a RawValue>,
     column_sizes: Option<&'a RawValue>,
-    raw_data: FileEntry,
-    zip_data: Option<FileEntry>,
+    raw_data: FileEntry<'a>,
+    zip_data: Option<FileEntry<'a>>,
 }
 
 #[derive(Deserialize)]
-struct FileEntry {
-    basename: String,
+struct FileEntry<'a> {
+    #[serde(borrow)]
+    basename: Cow<'a, str>,
     bytes: u64,
     #[serde(default)]
     hashes: BTreeMap<String, String>,
 }
 
-pub fn parse(path: &Path, text: &[u8], hash: Option<Algorithm>) -> crate::Result<Listing> {
-    let index: Index =
-        serde_json::from_slice(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text))
-            .map_err(|cause| Error::corrupt(path, format_args!("not an MDS index: {cause}")))?;
-    if index.version != VERSION {
-        let problem = format_args!("its version is {}, and only {VERSION} is known", index.version);
-        return Err(Error::corrupt(path, problem));
+#[derive(Default)]
+struct Parser {
+    listing: Listing,
+    required_hash: Option<Algorithm>,
+    /// By the text of their columns.
+    known_schemas: FxHashMap<String, u32>,
+    columns_text: String,
+    entries: usize,
+    /// The first reason why this index, though sound, cannot be used.
+    refusal: Option<String>,
+}
+
+pub fn parse(path: &Path, text: &mut dyn Read, hash: Option<Algorithm>) -> crate::Result<Listing> {
+    let mut parser = Parser { required_hash: hash, ..Parser::default() };
+    let (mut version, mut has_shards) = (None, false);
+    let read = JsonReader::read_object(text, |reader, key| match key {
+        "version" => reader.value().map(|number: u64| version = Some(number)),
+        "shards" if std::mem::replace(&mut has_shards, true) => Err("it has two lists".into()),
+        "shards" => reader.array(|reader| {
+            let number = parser.entries;
+            let added = reader.borrowed(|text| text.parse()?.map(|e| parser.add(e)).transpose());
+            added.map_err(|flaw| format!("shard {number}: {flaw}"))
+        }),
+        _ => reader.skip(),
+    });
+    let flaw = match (read, version) {
+        (Err(flaw), _) => format!("not a valid MDS index: {flaw}"),
+        (_, Some(VERSION)) if has_shards => {
+            let refused = |reason| Err(Error::config(format_args!("{}: {reason}", path.display())));
+            return parser.refusal.map_or(Ok(parser.listing), refused);
+        }
+        (_, Some(version)) if has_shards => {
+            format!("its version is {version}, and only {VERSION} is known")
+        }
+        _ => "not an MDS index: it lacks `shards` or `version`".into(),
+    };
+    Err(Error::corrupt(path, flaw))
+}
+
+impl Parser {
+    fn add(&mut self, entry: Entry) -> Result<(), Flaw> {
+        let (number, format) = (self.entries, &entry.format);
+        self.entries += 1;
+        if format != "mds" {
+            let reason = || {
+                format!("shard {number} has the format {format:?}, and only \"mds\" can be read")
+            };
+            self.refusal.get_or_insert_with(reason);
+            return Ok(());
+        } else if entry.samples == 0 {
+            return Ok(());
+        }
+        let shard = entry.shard(self.schema_of(&entry)?, self.required_hash)?;
+        if let (Some(hash), FileInfo { name, hash: None, .. }) =
+            (self.required_hash, shard.stored())
+        {
+            self.refusal.get_or_insert_with(|| {
+                let hash = hash.name();
+                format!("it lists no {hash} hash for {name}: choose one that it lists, or omit validate_hash")
+            });
+        }
+        self.listing.push(shard);
+        entry.raw_data.hashes.values().for_each(|hex| self.listing.describe(hex.as_bytes()));
+        Ok(())
     }
-    let mut listing =
-        Listing { schemas: Vec::new(), shards: Vec::with_capacity(index.shards.len()) };
-    let mut known_schemas = FxHashMap::default();
-    for (number, entry) in index.shards.iter().enumerate() {
-        let flawed = |flaw: Flaw| Error::corrupt(path, format_args!("shard {number}: {flaw}"));
-        let entry: Entry = parse_json(entry.get()).map_err(flawed)?;
-        if entry.format != "mds" {
-            let (path, format) = (path.display(), entry.format);
-            return Err(Error::config(format_args!(
-                "{path}: shard {number} has the format {format:?}, and only \"mds\" can be read"
-            )));
-        }
-        if entry.samples == 0 {
-            continue;
-        }
+
+    fn schema_of(&mut self, entry: &Entry) -> Result<u32, Flaw> {
         let columns = [entry.column_names, entry.column_encodings, entry.column_sizes]
             .map(|list| list.map_or("null", RawValue::get));
-        let schema = *known_schemas.entry(columns).or_insert(listing.schemas.len());
-        if schema == listing.schemas.len() {
-            listing.schemas.push(parse_schema(columns).map_err(flawed)?);
+        self.columns_text.clear();
+        self.columns_text.extend(columns);
+        if let Some(&known) = self.known_schemas.get(&self.columns_text) {
+            return Ok(known);
         }
-        let shard = entry.into_shard(schema as u32, hash).map_err(flawed)?;
-        let stored = shard.compressed.as_ref().map_or(&shard.raw, |(_, file)| file);
-        if let (Some(hash), None) = (hash, &stored.hash) {
-            return Err(Error::config(format_args!(
-                "{} lists no {} hash for {}: choose one that it lists, or omit validate_hash",
-                path.display(),
-                hash.name(),
-                stored.name
-            )));
+        let (schema, number) = (parse_schema(columns)?, self.listing.schemas.len() as u32);
+        for column in &schema {
+            self.listing.describe(format!("{}\0{}\0", column.name, column.encoding).as_bytes());
         }
-        listing.shards.push(shard);
+        self.listing.schemas.push(schema);
+        self.known_schemas.insert(self.columns_text.clone(), number);
+        Ok(number)
     }
-    Ok(listing)
 }
 
 fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Flaw> {
-    // The position is within this fragment, and would mislead.
-    serde_json::from_str(text).map_err(|cause| {
-        let message = cause.to_string();
-        message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem).into()
-    })
+    serde_json::from_str(text).map_err(without_position)
 }
 
 fn parse_schema([names, encodings, sizes]: [&str; 3]) -> Result<Schema, Flaw> {
@@ -128,7 +159,7 @@ fn parse_schema([names, encodings, sizes]: [&str; 3]) -> Result<Schema, Flaw> {
 }
 
 impl Entry<'_> {
-    fn into_shard(self, schema: u32, hash: Option<Algorithm>) -> Result<ShardInfo, Flaw> {
+    fn shard(&self, schema: u32, hash: Option<Algorithm>) -> Result<ShardInfo<'_>, Flaw> {
         let (samples, bytes) = (self.samples, self.raw_data.bytes);
         if bytes > u64::from(u32::MAX) {
             return Err(format!("it claims {bytes} bytes, and an MDS shard is below 4 GiB"));
@@ -136,25 +167,26 @@ impl Entry<'_> {
         if header_bytes(samples) as u64 > bytes {
             return Err(format!("{samples} samples cannot fit in {bytes} bytes"));
         }
-        let compressed = match (self.compression.filter(|name| !name.is_empty()), self.zip_data) {
-            (Some(name), Some(file)) => {
-                Some((name.parse().map_err(|e: Error| e.to_string())?, file.into_file(hash)?))
-            }
-            _ => None,
-        };
-        Ok(ShardInfo { samples, schema, raw: self.raw_data.into_file(hash)?, compressed })
+        let compressed =
+            match (self.compression.as_ref().filter(|name| !name.is_empty()), &self.zip_data) {
+                (Some(name), Some(file)) => {
+                    Some((name.parse().map_err(|e: Error| e.to_string())?, file.file(hash)?))
+                }
+                _ => None,
+            };
+        Ok(ShardInfo { samples, schema, raw: self.raw_data.file(hash)?, compressed })
     }
 }
 
-impl FileEntry {
-    fn into_file(self, required: Option<Algorithm>) -> Result<FileInfo, Flaw> {
+impl FileEntry<'_> {
+    fn file(&self, required: Option<Algorithm>) -> Result<FileInfo<'_>, Flaw> {
         let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if !Path::new(&self.basename).components().all(is_inside) {
+        if !Path::new(&*self.basename).components().all(is_inside) {
             return Err(format!("the file name {:?} leads outside the dataset", self.basename));
         }
-        let hashes = self.hashes.into_iter();
-        let known = hashes.filter_map(|(name, hex)| Some((name.parse().ok()?, hex.into())));
+        let hashes = self.hashes.iter();
+        let known = hashes.filter_map(|(name, hex)| Some((name.parse().ok()?, &**hex)));
         let hash = known.filter(|(algorithm, _)| required.is_none_or(|r| r == *algorithm)).min();
-        Ok(FileInfo { name: self.basename.into(), bytes: self.bytes, hash })
+        Ok(FileInfo { name: &self.basename, bytes: self.bytes, hash })
     }
 }

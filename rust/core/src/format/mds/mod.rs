@@ -7,6 +7,7 @@ mod encoding;
 mod index;
 mod writer;
 
+use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
@@ -35,7 +36,12 @@ impl Format for Mds {
         "index.json"
     }
 
-    fn list(&self, path: &Path, index: &[u8], hash: Option<Algorithm>) -> crate::Result<Listing> {
+    fn list(
+        &self,
+        path: &Path,
+        index: &mut dyn Read,
+        hash: Option<Algorithm>,
+    ) -> crate::Result<Listing> {
         index::parse(path, index, hash)
     }
 

@@ -1,0 +1,183 @@
+"""How a rank tells its workers about a pass.
+
+It fixes the pass when a DataLoader starts or restarts its workers, and leaves the result in a
+mailbox. A worker that is slow to read may find a later pass there, but only if its own has been
+abandoned, and then nothing that it produces is delivered.
+"""
+
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.utils.data import Dataset
+
+from shmstream import _dataloader, errors
+from shmstream._identity import Ranks
+from shmstream._launchers import Job
+from shmstream._mailbox import Mailbox
+from shmstream._position import Place, Position, Within
+from shmstream._reading import Reading
+
+if TYPE_CHECKING:
+    from shmstream._passes import Passes
+
+# How many objects to look at inside a DataLoader's dataset, in search of ours.
+_SEARCH_LIMIT = 100_000
+
+LIVE: "weakref.WeakSet[Passes]" = weakref.WeakSet()
+
+
+class Ticket(NamedTuple):
+    mailbox: Mailbox
+    slot: int
+
+    def job(self) -> Job:
+        return Job(*self._read("job"))
+
+    def ranks(self) -> Ranks:
+        return Ranks(*self._read("ranks"))
+
+    def batch_size(self) -> int | None:
+        batch_size: int | None = self._read("batch_size")
+        return batch_size
+
+    def is_epoch_known(self) -> bool:
+        """False if the rank cannot see that the dataset is being read, and so does not count."""
+        return bool(self._read("is_epoch_known"))
+
+    def place(self) -> Place:
+        position, within, _ = self._read("place")
+        return Place(Position(*position), within and Within(*within))
+
+    def _read(self, topic: str) -> Any:
+        message = self.mailbox.read()[self.slot]
+        if topic not in message:
+            kind, text = message["error"]
+            raise getattr(errors, kind)(text)
+        return message[topic]
+
+
+def ticket_for(passes: "Passes") -> Ticket | None:
+    """If a DataLoader is now starting its workers."""
+    handover = _dataloader.Workers.attached(_Handover)
+    return None if handover is None else handover.ticket_for(passes)
+
+
+class _Watched:
+    """One dataset's part in a pass of the workers."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.refusal: str | None = None
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+
+class _Handover:
+    """The passes of one DataLoader iterator's workers."""
+
+    def __init__(self, workers: _dataloader.Workers) -> None:
+        self._workers = workers
+        self._inside = _find_passes(workers.loader.dataset)
+        self._mailbox = Mailbox()
+        self._messages: list[dict[str, Any]] = []
+        self._slots: weakref.WeakKeyDictionary[Passes, int] = weakref.WeakKeyDictionary()
+        self._watched: list[_Watched] = []
+        if workers.makes_passes:
+            for passes in self._inside:
+                passes.adopt(_dataloader.state_for_workers(), workers.loader)
+        if self._inside:
+            workers.after_each_fetch(self._count)
+        workers.before_each_later_pass(self._begin_again)
+
+    def ticket_for(self, passes: "Passes") -> Ticket:
+        if passes not in self._slots:
+            self._slots[passes] = len(self._messages)
+            self._messages.append(self._begin(passes))
+            self._mailbox.write(self._messages)
+        return Ticket(self._mailbox, self._slots[passes])
+
+    def _count(self, has_batch: bool) -> None:
+        for watched in self._watched:
+            reading = watched.reading
+            if not has_batch:
+                reading.tally.end()
+            elif watched.refusal is not None:
+                raise errors.UsageError(watched.refusal)
+            elif reading.tally.add(self._workers.loader.batch_size or 1):
+                reading.on_due()
+
+    def _begin_again(self) -> None:
+        self._watched.clear()
+        for passes, slot in list(self._slots.items()):
+            self._messages[slot] = self._begin(passes)
+        self._mailbox.write(self._messages)
+
+    def _begin(self, passes: "Passes") -> dict[str, Any]:
+        loader, is_inside = self._workers.loader, passes in self._inside
+        is_counted = is_inside and self._workers.makes_passes
+        message: dict[str, Any] = {
+            "job": passes.job(),
+            "is_epoch_known": is_counted or passes.was_ever_chosen,
+        }
+        # An exception cannot leave a fork hook, so the workers raise it.
+        try:
+            if is_inside:
+                # The rank's membership keeps the pool while workers come and go.
+                passes.source.shards.join(message["job"])
+            message["ranks"] = passes.ranks(is_reading=True)
+            if is_counted:
+                self._watched.append(watched := _Watched(passes.open(loader)))
+                passes.watch(watched, watched.reading)
+                message["place"] = watched.reading.start
+            else:
+                message["place"] = passes.upcoming.place(passes.order(loader, is_reading=True))
+            message["batch_size"] = loader.batch_size
+        except errors.ShmStreamError as error:
+            message["error"] = type(error).__name__, str(error)
+        return message
+
+
+def _find_passes(dataset: object) -> "set[Passes]":
+    """Those of the streaming datasets that `dataset` is, or holds in datasets and containers.
+
+    Other objects are not entered: a reference to a data module does not mean that its data is read.
+    """
+    live = {id(passes): passes for passes in list(LIVE)}
+    seen: set[int] = set()
+    queue = [dataset]
+    for item in queue:
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        parts = getattr(item, "__dict__", None) if isinstance(item, Dataset) else item
+        if isinstance(parts, dict | list | tuple) and len(queue) + len(parts) <= _SEARCH_LIMIT:
+            queue += parts.values() if isinstance(parts, dict) else parts
+    return {live[found] for found in seen & live.keys()}
+
+
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.tickets = None
+    if LIVE and (handover := _dataloader.Workers.attached(_Handover)) is not None:
+        _forking.tickets = [(passes, handover.ticket_for(passes)) for passes in list(LIVE)]
+
+
+def _after_fork_in_parent() -> None:
+    _forking.tickets = None
+
+
+def _after_fork_in_child() -> None:
+    for passes, ticket in _forking.tickets or ():
+        passes.start_afresh(ticket)
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=_after_fork_in_parent,
+    after_in_child=_after_fork_in_child,
+)

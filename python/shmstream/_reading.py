@@ -1,0 +1,142 @@
+"""One pass as one process sees it: where it began, and how much of it the loop has taken."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shmstream import _dataloader, _native
+from shmstream._lightning import Progress
+from shmstream._order import Order
+from shmstream._plan import Plan
+from shmstream._position import Place, Within
+from shmstream._upcoming import Upcoming
+from shmstream._weights import ENDLESS
+from shmstream.errors import CheckpointError, UsageError
+
+
+class Turns(NamedTuple):
+    """Which of the rank's samples this process reads."""
+
+    worker: int
+    workers: int
+    turn_len: int
+    rounds: int = 0
+
+
+class Reading:
+    """It holds no thread or shard, so it can outlive its pass."""
+
+    def __init__(
+        self, order: Order, upcoming: Upcoming, start: Place, turns: Turns | None = None
+    ) -> None:
+        self.order = order
+        self.start = start
+        self.tally = _native.Tally()
+        self.tally.set_due(ENDLESS)
+        # From how many samples the pass counts as its epoch. One that is read to its end does.
+        self.counts_from = 0
+        # Why the loop's progress cannot be known, if it cannot.
+        self.blindness: str | None = None
+        # A trainer's count of steps, which leaves out what it has read ahead.
+        self.progress: Progress | None = None
+        self.turns = turns or Turns(0, 1, order.layout.batch_size)
+        self._origin = upcoming.origin
+        self._skipped = 0 if start.within is None else self._convert(start.within)
+        self._check: Callable[[int], None] | None = None
+
+    @property
+    def steps(self) -> int:
+        return -(-self.tally.samples // self.order.layout.batch_size)
+
+    @property
+    def is_finished(self) -> bool:
+        """From the same step on every rank, even if `tail="exact"` makes their lengths differ."""
+        return self.tally.is_over or self._skipped + self.tally.samples >= self._shortest_len()
+
+    @property
+    def is_counted(self) -> bool:
+        return self.tally.samples >= self.counts_from or self.is_finished
+
+    def successor(self) -> Upcoming:
+        if self.order.settings.is_endless and self.blindness is None:
+            return Upcoming.resuming(self.place())
+        return Upcoming(self.start.position.epoch + 1, self._origin)
+
+    def plan(self) -> Plan:
+        order, at, (worker, workers, turn_len, rounds) = self.order, self.start.position, self.turns
+        ranks, batch_size, tail, _ = order.layout
+        following = None
+        if not order.settings.is_endless:
+            following = order.plan(order.start_of(at.epoch + 1, at))
+            # Workers go on taking turns where the last round ended, so none runs ahead or idle.
+            worker = (worker - rounds * -(-order.layout.rank_len(at.left, 0) // turn_len)) % workers
+        share = ranks.rank, ranks.world_size, ranks.local_ranks, batch_size
+        return Plan(
+            order.plan(at), following, tail, *share, worker, workers, turn_len, self._skipped
+        )
+
+    def place(self) -> Place:
+        """Where the loop is now."""
+        # Whoever wraps a StatefulDataLoader saves its state before reading ahead.
+        if self.blindness is not None and not _dataloader.is_saving():
+            raise UsageError(
+                f"the dataset cannot tell how far it has been read, because {self.blindness}"
+            )
+        layout, at = self.order.layout, self.start.position
+        samples, is_over = self.tally.samples, self.tally.is_over
+        if self.progress is not None:
+            taken = self.progress.steps * layout.batch_size
+            is_over = self.progress.is_epoch_over and not self.order.settings.is_endless
+            samples = min(samples, taken)
+        samples += self._skipped
+        if self.turns.workers > 1:
+            samples += -samples % self.turns.turn_len if is_over else 0
+            return Place(at, self._within(samples))
+        if is_over or samples >= layout.rank_len(at.left, layout.ranks.rank):
+            samples += -samples % layout.batch_size
+        steps, samples = divmod(samples, layout.batch_size)
+        at = at.after(steps * layout.stride)
+        if is_over or not layout.steps(at.left):
+            return Place(at.after(at.left), self._within(0), is_epoch_over=True)
+        if layout.ranks.world_size == 1:
+            at, samples = at.after(samples), 0
+        return Place(at, self._within(samples))
+
+    def check_with(self, check: Callable[[int], None]) -> None:
+        """Calls it at steps 1, 2, 4 and so on, and at the last that all ranks take."""
+        self._check = check
+        self.tally.set_due(1)
+
+    def on_due(self) -> None:
+        batch_size, steps = self.order.layout.batch_size, self.steps
+        last = -(-self._shortest_len() // batch_size)
+        self.tally.set_due((min(2 * steps, last) - 1) * batch_size + 1 if steps < last else ENDLESS)
+        if self._check is not None:
+            self._check(steps)
+
+    def _shortest_len(self) -> int:
+        layout = self.order.layout
+        return layout.rank_len(self.start.position.left, layout.ranks.world_size - 1)
+
+    def _within(self, samples: int) -> Within | None:
+        layout = self.order.layout
+        if not (samples or self.turns.rounds):
+            return None
+        return Within(layout.ranks.world_size, layout.batch_size, *self.turns, samples)
+
+    def _convert(self, within: Within) -> int:
+        """The samples of this process that a reader at `within` has taken."""
+        layout, (worker, workers, turn_len, _) = self.order.layout, self.turns
+        if (within.worker, within.workers) == (worker, workers):
+            saved = within.world_size, within.batch_size, within.turn_len
+            if saved == (layout.ranks.world_size, layout.batch_size, turn_len):
+                return within.samples
+            steps, part = divmod(within.samples, within.batch_size)
+            is_by_batch = (within.turn_len, turn_len) == (within.batch_size, layout.batch_size)
+            if is_by_batch and not part and within.world_size * within.batch_size == layout.stride:
+                return min(steps * layout.batch_size, ENDLESS)
+        where = f"by worker {within.worker}" if within.workers > 1 else "in the middle of a batch"
+        raise CheckpointError(
+            f"the state was saved {where}, so it resumes only with world size {within.world_size}, "
+            f"batch size {within.batch_size} and {within.workers if within.workers > 1 else 'no'} "
+            "workers. The state of a StreamingDataLoader resumes on any."
+        )

@@ -1,0 +1,109 @@
+"""The samples that a dataset draws on: its streams' shards, narrowed for a subset."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from shmstream._native import Selection
+from shmstream._shards import Shards
+from shmstream.errors import CorruptDataError, StorageError
+
+
+class Narrowing(NamedTuple):
+    """A call of one of `Selection`'s methods, which unlike its result can be pickled."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Fingerprint(TypedDict):
+    """Of one stream. It does not depend on where the data is."""
+
+    samples: int
+    index: str
+    # None if a shard that it samples is missing: a node may hold only those that it reads.
+    content: str | None
+    subset: str | None
+
+
+@dataclass(eq=False)
+class Source:
+    shards: Shards
+    # For each stream.
+    narrowings: list[list[Narrowing]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "selections"}
+
+    @functools.cached_property
+    def selections(self) -> list[Selection]:
+        streams = zip(self.shards.reader.streams, self.narrowings, strict=True)
+        return [functools.reduce(_narrow, steps, whole) for whole, steps in streams]
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [selection.samples for selection in self.selections]
+
+    @property
+    def names(self) -> list[str]:
+        return [f"stream {n} ({path})" for n, path in enumerate(self.shards.directories)]
+
+    def narrowed(self, narrowings: Sequence[Narrowing]) -> "Source":
+        both = zip(self.narrowings, narrowings, strict=True)
+        return Source(self.shards, [[*earlier, last] for earlier, last in both])
+
+    def id_at(self, place: int) -> int:
+        return self.shards.reader.id_at(self.selections, place)
+
+    @functools.cached_property
+    def fingerprints(self) -> list[Fingerprint]:
+        reader = self.shards.reader
+
+        def content(stream: int) -> str | None:
+            try:
+                return f"{reader.content_digest(stream):016x}"
+            except (StorageError, CorruptDataError):
+                return None
+
+        return [
+            Fingerprint(
+                samples=self.sizes[stream],
+                index=f"{reader.index_digest(stream):016x}",
+                content=content(stream),
+                subset=_digest(steps) if steps else None,
+            )
+            for stream, steps in enumerate(self.narrowings)
+        ]
+
+    def difference(self, others: Sequence[Fingerprint]) -> str | None:
+        """How the data with those fingerprints differs from this."""
+        if len(others) != len(self.sizes):
+            return f"it has {len(others)} streams, and this dataset has {len(self.sizes)}"
+        for name, ours, other in zip(self.names, self.fingerprints, others, strict=True):
+            if ours["samples"] != other["samples"]:
+                return f"it has {other['samples']} samples where {name} has {ours['samples']}"
+            if ours["index"] != other["index"]:
+                return f"its shards' sizes, hashes or columns are not those of {name}"
+            if ours["content"] and other["content"] and ours["content"] != other["content"]:
+                return f"its shards' content is not that of {name}"
+            if ours["subset"] != other["subset"]:
+                return f"it is another subset of {name}"
+        return None
+
+
+def _narrow(selection: Selection, step: Narrowing) -> Selection:
+    narrowed: Selection = getattr(selection, step.method)(*step.arguments)
+    return narrowed
+
+
+def _digest(steps: Sequence[Narrowing]) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for method, arguments in steps:
+        digest.update(method.encode())
+        for argument in arguments:
+            digest.update(np.asarray(argument, "<u8").tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,43 @@
+"""Where the next pass starts, as far as is known without its ranks and batch size."""
+
+from typing import NamedTuple, Self
+
+from shmstream._order import Order
+from shmstream._position import Place
+from shmstream.errors import CheckpointError
+
+
+class Upcoming(NamedTuple):
+    epoch: int = 0
+    # A checkpoint. Later epochs go on from it.
+    origin: Place | None = None
+    # Whether a pass over the checkpoint's epoch starts at its place.
+    is_resuming: bool = False
+    # Whether the user chose it, instead of a count of passes.
+    is_chosen: bool = False
+    skipped_samples: int = 0
+    skipped_steps: int = 0
+
+    @classmethod
+    def resuming(cls, place: Place) -> Self:
+        return cls(place.position.epoch + place.is_epoch_over, place, True, True)
+
+    @property
+    def skips(self) -> bool:
+        return bool(self.skipped_samples or self.skipped_steps)
+
+    def place(self, order: Order) -> Place:
+        origin = self.origin
+        if origin is None or not self.is_resuming or self.epoch != origin.position.epoch:
+            at, within = order.start_of(self.epoch, origin.position if origin else None), None
+        else:
+            at, within, _ = origin
+            at = order.adapt(at) if at.left else at
+        at = order.skip(at, self.skipped_samples, in_steps=False)
+        at = order.skip(at, self.skipped_steps, in_steps=True)
+        if origin is not None and within is not None and at != origin.position:
+            raise CheckpointError(
+                "a state that was saved by a worker, or in the middle of a batch, can only go on "
+                "as it was: do not skip, or change the weights or the shuffle, until its epoch ends"
+            )
+        return Place(at, within)

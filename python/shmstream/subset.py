@@ -1,0 +1,127 @@
+"""Parts of a dataset, without rewriting its shards."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from shmstream import _arguments
+from shmstream._identity import Identity
+from shmstream._order import Settings
+from shmstream._passes import Passes
+from shmstream._source import Narrowing, Source
+from shmstream._weights import ENDLESS, apportion
+from shmstream.dataset import StreamingDataset
+from shmstream.errors import ConfigError, SampleIndexError
+
+
+def train_test_split(
+    streaming_dataset: StreamingDataset,
+    splits: Sequence[float],
+    seed: int = 42,
+    shuffle: bool = True,
+) -> list[StreamingDataset]:
+    """Disjoint parts of a dataset, each with that fraction of every stream.
+
+    They depend only on the data and these arguments. Fractions that sum to 1 leave nothing out.
+
+    Args:
+        streaming_dataset: What to split. The parts have its settings.
+        splits: The fractions.
+        seed: Chooses the samples.
+        shuffle: Whether each part is a random share of every shard, or else a range.
+    """
+    fractions = [_arguments.weight("a split", split) for split in splits]
+    # Three thirds and 1 - 0.7 are not exact.
+    rest = Fraction(0) if math.isclose(sum(fractions), 1) else 1 - sum(fractions)
+    if not fractions or rest < 0:
+        raise ConfigError(f"splits must be fractions that sum to at most 1, not {splits!r}")
+    seed = _arguments.integer("seed", seed, 0, _arguments.MAX_SEED)
+
+    def narrowing(size: int, part: int) -> Narrowing:
+        sizes = apportion(size, [*fractions, rest])
+        if shuffle:
+            return Narrowing("part", (seed, sizes, part))
+        return Narrowing("strided", (sum(sizes[:part]), sum(sizes[: part + 1]), 1))
+
+    sizes = streaming_dataset._passes.source.sizes
+    parts = range(len(fractions))
+    return [Subset(streaming_dataset, [narrowing(size, part) for size in sizes]) for part in parts]
+
+
+def select(dataset: StreamingDataset, ids: Any) -> StreamingDataset:
+    bounds = list(itertools.accumulate(dataset._passes.source.sizes, initial=0))
+    if isinstance(ids, slice):
+        ids = range(*ids.indices(bounds[-1]))
+    if isinstance(ids, range) and ids and ids.step > 0 and 0 <= ids[0] <= ids[-1] < bounds[-1]:
+        return Subset(dataset, [_strided(ids, *pair) for pair in itertools.pairwise(bounds)])
+    ids = np.asarray(ids)
+    if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
+        raise ConfigError(
+            "a subset takes a range, a slice or a list of at least one integer, not "
+            f"{ids.dtype} values of shape {ids.shape}"
+        )
+    if (outside := ids[(ids < 0) | (ids >= bounds[-1])]).size:
+        raise SampleIndexError(f"there is no sample {outside[0]}: the dataset has {bounds[-1]}")
+    ids = ids.astype(np.int64)
+    places = (
+        ids[(ids >= start) & (ids < end)] - start for start, end in itertools.pairwise(bounds)
+    )
+    return Subset(dataset, [Narrowing("listed", (each.astype(np.uint64),)) for each in places])
+
+
+def _strided(ids: range, start: int, end: int) -> Narrowing:
+    inside = range(ids.start, min(ids.stop, end), ids.step)[
+        len(range(ids.start, start, ids.step)) :
+    ]
+    first, last = (inside[0] - start, inside[-1] - start) if inside else (0, -1)
+    return Narrowing("strided", (first, last + 1, min(ids.step, ENDLESS)))
+
+
+class Subset(StreamingDataset):
+    """Some of a dataset's samples, numbered from 0. Its overrides still see the original ids."""
+
+    def __init__(self, dataset: StreamingDataset, narrowings: Sequence[Narrowing]) -> None:
+        wide = dataset._passes
+        source = wide.source.narrowed(narrowings)
+        streams = zip(wide.settings.counts, source.sizes, wide.source.sizes, strict=True)
+        if wide.settings.is_endless:
+            counts = apportion(ENDLESS, [count if size else 0 for count, size, _ in streams])
+        else:
+            counts = [-(-count * size // (wide_size or 1)) for count, size, wide_size in streams]
+        if not any(counts):
+            raise ConfigError(f"this part of the dataset's {dataset.num_samples} samples is empty")
+        whole = copy.copy(dataset._whole if isinstance(dataset, Subset) else dataset)
+        self._become(
+            whole, source, dataclasses.replace(wide.settings, counts=counts), wide.identity
+        )
+
+    def _become(
+        self, whole: StreamingDataset, source: Source, settings: Settings, identity: Identity
+    ) -> None:
+        """Takes over `whole` and gives it another order, so that whatever it overrides is kept."""
+        whole._settings, whole._passes = settings, Passes(source, settings, identity)
+        self._whole: StreamingDataset = whole
+        self._settings, self._passes = whole._settings, whole._passes
+        self.streams = whole.streams
+        self.num_samples = sum(source.sizes)
+
+    def get_item(self, sample_id: int) -> Any:
+        return self._whole.get_item(self._passes.source.id_at(sample_id))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._whole)
+
+    def _transformed(self, sample_id: int) -> Any:
+        return self._whole[self._passes.source.id_at(sample_id)]
+
+    def _overrides(self, name: str) -> bool:
+        return self._whole._overrides(name)
+
+    def _runs_python_per_sample(self) -> bool:
+        return self._whole._runs_python_per_sample()

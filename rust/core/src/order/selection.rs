@@ -1,0 +1,154 @@
+//! The samples of one stream that a dataset uses: all of them, or what is left after narrowing.
+//!
+//! A selection numbers its samples shard by shard, so the order treats it like a smaller stream.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Pick;
+use super::permutation::{derive, permute};
+
+pub struct Selection {
+    /// The number of the stream's first shard in its catalog.
+    pub(super) first_shard: u32,
+    /// The number of each shard's first sample, then the total.
+    starts: Vec<u64>,
+    shards_in_use: u64,
+    narrowing: Option<(Arc<Selection>, Rule)>,
+    /// The order that the samples were asked for in, if it is not that of their numbers.
+    pub(super) sequence: Option<Vec<u64>>,
+}
+
+/// How a sample's number here gives its number in the wider selection.
+enum Rule {
+    Strided {
+        first: u64,
+        step: u64,
+    },
+    Listed(Vec<u64>),
+    /// Each shard is permuted, and a stretch of that is taken.
+    Scattered {
+        key: u64,
+        firsts: Vec<u32>,
+    },
+}
+
+impl Selection {
+    pub fn whole(first_shard: u32, sizes: impl Iterator<Item = u32>) -> Self {
+        let ends = sizes.scan(0, |end, size| {
+            *end += u64::from(size);
+            Some(*end)
+        });
+        Self::new(first_shard, [0].into_iter().chain(ends).collect(), None)
+    }
+
+    fn new(first_shard: u32, starts: Vec<u64>, narrowing: Option<(Arc<Self>, Rule)>) -> Self {
+        let shards_in_use = starts.windows(2).filter(|pair| pair[0] < pair[1]).count() as u64;
+        Self { first_shard, starts, shards_in_use, narrowing, sequence: None }
+    }
+
+    fn narrowed(self: &Arc<Self>, starts: Vec<u64>, rule: Rule) -> Self {
+        Self::new(self.first_shard, starts, Some((self.clone(), rule)))
+    }
+
+    /// Every `step`th sample of `range`, which lies within the selection.
+    pub fn strided(self: &Arc<Self>, range: Range<u64>, step: u64) -> Self {
+        if self.sequence.is_some() {
+            return self.listed(range.step_by(step as usize).collect());
+        }
+        let before = |&start: &u64| start.min(range.end).saturating_sub(range.start).div_ceil(step);
+        let starts = self.starts.iter().map(before).collect();
+        self.narrowed(starts, Rule::Strided { first: range.start, step })
+    }
+
+    /// The samples at `places`, which lie within the selection, in that order.
+    pub fn listed(self: &Arc<Self>, mut places: Vec<u64>) -> Self {
+        places.iter_mut().for_each(|place| *place = self.number_at(*place));
+        let sequence = (!places.is_sorted()).then(|| {
+            let mut pairs: Vec<_> = places.iter().copied().zip(0..).collect();
+            pairs.sort_unstable();
+            let mut sequence = vec![0; pairs.len()];
+            for (number, (wider_number, place)) in pairs.into_iter().enumerate() {
+                (places[number], sequence[place]) = (wider_number, number as u64);
+            }
+            sequence
+        });
+        let before = |&start: &u64| places.partition_point(|&number| number < start) as u64;
+        let starts = self.starts.iter().map(before).collect();
+        Self { sequence, ..self.narrowed(starts, Rule::Listed(places)) }
+    }
+
+    /// One of the random parts with these `sizes`. They are disjoint, and each takes its share of
+    /// every shard. Together they are no larger than the selection.
+    pub fn part(self: &Arc<Self>, key: u64, sizes: &[u64], part: usize) -> Self {
+        let mut rest = self.starts.clone();
+        let mut starts = Vec::new();
+        let mut firsts = vec![0; self.shards()];
+        for (number, &size) in sizes[..=part].iter().enumerate() {
+            let total = u128::from(rest[self.shards()].max(1));
+            // Without the offset, a part with less than a sample per shard would be the same
+            // shards for every key.
+            let offset = u128::from(derive(key, u64::MAX - number as u64)) % total;
+            let share = |&start: &u64| (u128::from(start) * u128::from(size) + offset) / total;
+            starts = rest.iter().map(|start| share(start) as u64).collect();
+            if number < part {
+                rest.iter_mut().zip(&starts).for_each(|(rest, taken)| *rest -= taken);
+                for (first, pair) in firsts.iter_mut().zip(starts.windows(2)) {
+                    *first += (pair[1] - pair[0]) as u32;
+                }
+            }
+        }
+        self.narrowed(starts, Rule::Scattered { key, firsts })
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.starts[self.shards()]
+    }
+
+    pub fn shards_in_use(&self) -> u64 {
+        self.shards_in_use
+    }
+
+    pub(super) fn shards(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    /// The number of a shard's first sample.
+    pub fn start_of(&self, shard: usize) -> u64 {
+        self.starts[shard]
+    }
+
+    pub(super) fn size_of(&self, shard: usize) -> u64 {
+        self.starts[shard + 1] - self.starts[shard]
+    }
+
+    /// The sample at `place`, which lies within the selection.
+    pub fn pick(&self, place: u64) -> Pick {
+        let number = self.number_at(place);
+        let shard = self.starts.partition_point(|&start| start <= number) - 1;
+        self.pick_in(shard, number - self.starts[shard])
+    }
+
+    /// The sample that has this `index` among those selected of a shard.
+    #[inline]
+    pub(super) fn pick_in(&self, shard: usize, mut index: u64) -> Pick {
+        let mut selection = self;
+        while let Some((wider, rule)) = &selection.narrowing {
+            let number = selection.starts[shard] + index;
+            index = match rule {
+                Rule::Strided { first, step } => first + number * step - wider.starts[shard],
+                Rule::Listed(numbers) => numbers[number as usize] - wider.starts[shard],
+                Rule::Scattered { key, firsts } => {
+                    let key = derive(*key, shard as u64);
+                    permute(key, wider.size_of(shard), u64::from(firsts[shard]) + index)
+                }
+            };
+            selection = wider;
+        }
+        Pick { shard: self.first_shard + shard as u32, index: index as u32 }
+    }
+
+    fn number_at(&self, place: u64) -> u64 {
+        self.sequence.as_ref().map_or(place, |sequence| sequence[place as usize])
+    }
+}
