@@ -50,9 +50,7 @@ def test_boundaries(request, waits, report, workload, options):
     (each,) = time_ranks(make, epochs=EPOCHS)
     name = request.node.callspec.id
     waits[f"{EPOCHS} epochs, {name}"] = Waits.of([each])
-    report(
-        f"longest wait for a later epoch, {name}: {1000 * max(each[:: len(each) // EPOCHS][1:]):.2f} ms"
-    )
+    report(f"longest turnover, {name}: {1000 * max(each[:: len(each) // EPOCHS][1:]):.2f} ms")
 
 
 @pytest.mark.parametrize("samples", [20_480, 2_000_000])

@@ -20,7 +20,7 @@ def _repeated(layout, shards):
     path = single.with_name(f"{single.name}-x{shards}")
     if not (path / "index.json").exists():
         shutil.rmtree(path, ignore_errors=True)
-        path.mkdir()
+        shutil.copytree(single, path / "single")
         index = json.loads((single / "index.json").read_text())
         key = "shards" if layout == "mds" else "chunks"
         (entry,), index[key] = index[key], []
@@ -31,7 +31,7 @@ def _repeated(layout, shards):
             else:
                 stored, name = entry["filename"], f"chunk-0-{number}.bin"
                 index[key].append(entry | {"filename": name})
-            (path / name).symlink_to(single / stored)
+            (path / name).symlink_to(f"single/{stored}")
         (path / "index.json").write_text(json.dumps(index))
     return str(path)
 

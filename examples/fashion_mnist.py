@@ -69,14 +69,16 @@ def main():
         orders = {
             "uniform shuffle in memory": in_memory,
             "shmstream, shuffle=True": lambda seed: streamed(shuffle=True, shuffle_seed=seed),
+            "shmstream, naive shuffle": lambda seed: streamed(
+                shuffle=True, shuffle_seed=seed, shuffle_algo="naive"
+            ),
             "shmstream, shuffle=False": lambda _: streamed(),
         }
         for name, make in orders.items():
             loaders = [make(seed) for seed in range(arguments.seeds)]
             results = [accuracy(each, len(each), seed, test) for seed, each in enumerate(loaders)]
-            print(
-                f"{name:26} {statistics.mean(results):.2%} ({min(results):.2%} to {max(results):.2%})"
-            )
+            spread = f"{min(results):.2%} to {max(results):.2%}"
+            print(f"{name:26} {statistics.mean(results):.2%} ({spread})")
 
 
 if __name__ == "__main__":
