@@ -47,7 +47,8 @@ def _stock(workload, path):
 def _mosaic(workload, path, workers):
     from streaming import StreamingDataset
 
-    dataset = StreamingDataset(local=path, shuffle=True, batch_size=workload.batch_size)
+    where = {"remote" if "://" in path else "local": path}
+    dataset = StreamingDataset(**where, shuffle=True, batch_size=workload.batch_size)
     return DataLoader(dataset, workload.batch_size, num_workers=workers)
 
 

@@ -12,6 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from servers import Server, backdate  # noqa: E402
 from support import write_numbered  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -25,17 +26,22 @@ hypothesis.settings.load_profile("seeded")
 
 _LAUNCHER_PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "NODE_RANK", "TORCHELASTIC_")
 _LAUNCHER_PREFIXES += ("SHMSTREAM_", "SLURM_", "OMPI_", "PMI", "MPI_", "PET_", "SM_")
+_CLOUD_PREFIXES = ("AWS_", "S3_", "GOOGLE_", "GCS_", "AZURE_", "HF_TOKEN", "MOSAICML_")
 
 
 @pytest.fixture(autouse=True)
 def shm_dir(tmp_path, monkeypatch):
-    """Gives each test its own shared-memory root, and no launcher."""
+    """Gives each test its own shared-memory root, and no launcher or credentials."""
     for name in list(os.environ):
-        if name.startswith(_LAUNCHER_PREFIXES):
+        if name.startswith(_LAUNCHER_PREFIXES + _CLOUD_PREFIXES):
             monkeypatch.delenv(name)
     root = Path(tempfile.mkdtemp(prefix="test-shmstream-", dir="/dev/shm"))
     monkeypatch.setenv("SHMSTREAM_SHM_DIR", str(root))
     monkeypatch.setenv("SHMSTREAM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "hub-token"))
     yield root
     # A collected DataLoader iterator has lost its queues, and waits this long for each worker.
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
@@ -81,6 +87,46 @@ def data(tmp_path):
     write_numbered(tmp_path / "data/train", 101, [1, 10, 90], compression="zstd")
     write_numbered(tmp_path / "data/val", 37, 37, compression="zstd")
     return tmp_path / "data"
+
+
+@pytest.fixture
+def serve():
+    """Starts a `Server` for a directory, or in front of a URL."""
+    servers = []
+
+    def serve(source, **options):
+        servers.append(Server(source, **options))
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    """The directory that `store` serves as s3://bucket."""
+    return tmp_path / "store/bucket"
+
+
+@pytest.fixture
+def store(serve, bucket, monkeypatch):
+    """A server that the environment's dummy keys and endpoint lead to."""
+    server = serve(bucket.parent)
+    for name, value in server.options.items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    return server
+
+
+@pytest.fixture
+def upload(store, bucket):
+    """Writes numbered samples into the bucket, and returns their URL."""
+
+    def upload(count=400, per_shard=20, name="d", **options):
+        backdate(write_numbered(bucket / name, count, per_shard, **options))
+        return f"s3://bucket/{name}"
+
+    return upload
 
 
 @pytest.fixture

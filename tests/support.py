@@ -53,6 +53,11 @@ def ids(loader):
     return [number for batch in batch_ids(loader) for number in batch]
 
 
+def read(source, batch_size=8, **options):
+    """The ids of a shuffled epoch."""
+    return ids(StreamingDataLoader(StreamingDataset(source, shuffle=True, **options), batch_size))
+
+
 def mixture(directories, key=None, weights=None, **options):
     weighted = [{key: weight} for weight in weights] if key else [{}] * len(directories)
     streams = [

@@ -58,10 +58,15 @@ def byte_count(name: str, value: float | str | None, least: int, most: int = 2**
     return optional_integer(name, value, least, most)
 
 
+def scheme(text: str) -> str | None:
+    match = re.match(r"[a-z][a-z0-9+.-]*(?=://)", text, re.IGNORECASE)
+    return match[0].lower() if match else None
+
+
 def local_path(name: str, value: PathLike) -> Path:
     """An absolute path, so that it survives `chdir` and pickling."""
     if not isinstance(value, str | os.PathLike):
         raise ConfigError(f"{name} must be a path, not {value!r}")
-    if scheme := re.match(r"[a-z][a-z0-9+.-]*(?=://)", os.fspath(value)):
-        raise ConfigError(f"{name} must be a path on this machine: {scheme[0]}:// is not supported")
+    if found := scheme(os.fspath(value)):
+        raise ConfigError(f"{name} must be a path on this machine, not a {found}:// URL")
     return Path(value).expanduser().absolute()

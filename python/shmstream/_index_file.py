@@ -42,6 +42,10 @@ def storage_errors(action: str) -> Iterator[None]:
         raise _ERRORS.get(type(error), StorageError)(f"cannot {action}: {error}") from error
 
 
+def encode(shards: list[dict[str, Any]]) -> bytes:
+    return json.dumps({"shards": shards, "version": VERSION}, sort_keys=True).encode()
+
+
 class IndexDraft:
     """The right to write a directory's index, which one process has at a time."""
 
@@ -65,8 +69,8 @@ class IndexDraft:
     def publish(self, shards: list[dict[str, Any]]) -> None:
         with self._file:
             self._file.truncate(0)
-            with open(self._file.fileno(), "w", closefd=False) as text:
-                text.write(json.dumps({"shards": shards, "version": VERSION}, sort_keys=True))
+            with open(self._file.fileno(), "wb", closefd=False) as buffered:
+                buffered.write(encode(shards))
             os.fsync(self._file)
             self._path.replace(self._directory / NAME)
         descriptor = os.open(self._directory, os.O_RDONLY)

@@ -1,14 +1,18 @@
-import os
+import builtins
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Self, TypedDict, final, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmstream._plan import Plan
+from shmstream._services import Address
+from shmstream._shards import Shards
 
 __all__ = [
     "VERSION",
+    "Bucket",
     "Pass",
     "Reader",
     "Selection",
@@ -22,18 +26,27 @@ __all__ = [
     "rank_len",
     "roots",
     "survey",
+    "survey_caches",
 ]
 
 VERSION: str
+
+_Stamp = tuple[int, int, int, int, int]
+
+@final
+class Bucket:
+    def __new__(cls, address: Address) -> Self: ...
+    def list(self) -> builtins.list[str]: ...
+    def read(self, name: str) -> bytes: ...
+    def write(self, name: str, content: bytes) -> None: ...
+    def delete(self, name: str) -> None: ...
 
 @final
 class Reader:
     def __new__(
         cls,
-        directories: Sequence[str | os.PathLike[str]],
-        columns: Sequence[str] | None,
-        validate_hash: str | None,
-        adds_info: bool,
+        places: Sequence[tuple[Path | Bucket, tuple[Path, Path] | None, _Stamp | None]],
+        options: Shards,
         decoder_for: Callable[[str, str], Callable[[bytes], Any]],
         to_tensor: Callable[[Any], Any],
         collate: Callable[[str | None, list[Any]], Any],
@@ -43,10 +56,10 @@ class Reader:
     def index_digest(self, stream: int) -> int: ...
     def content_digest(self, stream: int) -> int: ...
     @property
-    def index_hashes(self) -> list[int]: ...
+    def stamps(self) -> list[_Stamp]: ...
     @property
     def has_joined(self) -> bool: ...
-    def check_unchanged(self, index_hashes: Sequence[int]) -> None: ...
+    def check_unchanged(self) -> None: ...
     def join(
         self, label: str, token: str, shm_limit_bytes: int | None, disk_limit_bytes: int | None
     ) -> None: ...
@@ -108,7 +121,7 @@ class ShardBuilder:
     @property
     def samples(self) -> int: ...
     def push(self, values: Sequence[bytes]) -> bool: ...
-    def store(self, path: str | os.PathLike[str]) -> tuple[FileRecord, FileRecord | None]: ...
+    def store(self, name: str, directory: Path | None, bucket: Bucket | None) -> tuple[FileRecord, FileRecord | None]: ...
 
 @type_check_only
 class ColumnType(TypedDict):
@@ -140,6 +153,17 @@ class Survey(TypedDict):
     foreign: list[str]
     failures: list[Failure]
 
+@type_check_only
+class CacheReport(TypedDict):
+    path: str
+    files: int
+    bytes: int
+    removed_files: int
+    removed_bytes: int
+
+def survey_caches(
+    local: str | None, trim: tuple[int | None, int | None, bool] | None
+) -> tuple[list[CacheReport], list[Failure]]: ...
 def survey(remove_dead: bool) -> Survey: ...
 def roots() -> tuple[str, list[str]]: ...
 def job_name(label: str, token: str) -> str: ...

@@ -4,7 +4,6 @@ import functools
 import multiprocessing.util
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,21 +11,24 @@ from torch.utils.data import default_collate
 
 from shmstream import _codecs, _native
 from shmstream._launchers import Job
+from shmstream._location import Location
 from shmstream.errors import CollateError
 
 
 @dataclass(eq=False)
 class Shards:
-    directories: list[Path]
+    locations: list[Location]
     columns: list[str] | None
     validate_hash: str | None
     allow_unsafe_types: bool
     sample_info: bool
     shm_limit: int | None
     cache_limit: int | None
+    # Which version of each stream was found first. Copies hold to that one.
+    stamps: list[Any] | None = None
 
     def __post_init__(self) -> None:
-        self._index_hashes = self.reader.index_hashes
+        self.stamps = self.reader.stamps
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "reader"}
@@ -35,19 +37,13 @@ class Shards:
     @functools.cached_property
     def reader(self) -> _native.Reader:
         decoder_for = functools.partial(_codecs.decoder, allow_unsafe=self.allow_unsafe_types)
-        return _native.Reader(
-            self.directories,
-            self.columns,
-            self.validate_hash,
-            self.sample_info,
-            decoder_for,
-            torch.from_numpy,
-            _collate,
-        )
+        streams = zip(self.locations, self.stamps or [None] * len(self.locations), strict=True)
+        places = [(location.open(), location.local, stamp) for location, stamp in streams]
+        return _native.Reader(places, self, decoder_for, torch.from_numpy, _collate)
 
     def join(self, job: Job) -> _native.Reader:
         """Makes the reader ready for use in this process."""
-        self.reader.check_unchanged(self._index_hashes)
+        self.reader.check_unchanged()
         _leave_jobs_at_exit(os.getpid())
         self.reader.join(job.label, job.token, self.shm_limit, self.cache_limit)
         return self.reader

@@ -50,7 +50,7 @@ class Source:
 
     @property
     def names(self) -> list[str]:
-        return [f"stream {n} ({path})" for n, path in enumerate(self.shards.directories)]
+        return [f"stream {n} ({where})" for n, where in enumerate(self.shards.locations)]
 
     def narrowed(self, narrowings: Sequence[Narrowing]) -> "Source":
         both = zip(self.narrowings, narrowings, strict=True)

@@ -74,7 +74,8 @@ class _Joined(StreamingDataset):
         self._is_native = is_native and not any(each._runs_python_per_sample() for each in wholes)
         shards = dataclasses.replace(
             first,
-            directories=[path for source in sources for path in source.shards.directories],
+            locations=[where for source in sources for where in source.shards.locations],
+            stamps=[stamp for source in sources for stamp in source.shards.reader.stamps],
             columns=first.columns if self._is_native else [],
             allow_unsafe_types=any(source.shards.allow_unsafe_types for source in sources),
         )

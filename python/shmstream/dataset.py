@@ -16,6 +16,7 @@ from shmstream import (
     _dataloader,
     _iterators,
     _lightning,
+    _location,
     _native,
     _slurm,
     _weights,
@@ -48,10 +49,10 @@ class StreamingDataset(IterableDataset[Any]):
     Subclasses may override `get_item` or `__getitem__`; every way of reading goes through them.
 
     Args:
-        path: The dataset's directory.
+        path: The dataset's directory or URL.
         streams: Several sources, in place of `path`.
         remote: MosaicML's name for `path`.
-        local: The same, if there is no `remote`.
+        local: Where to cache what is read from `remote`. Without a `remote`, the directory itself.
         split: A subdirectory of the source.
         epoch_size: Samples in an epoch on all ranks together, such as 5000 or "1.5b". `math.inf`
             never ends.
@@ -78,7 +79,10 @@ class StreamingDataset(IterableDataset[Any]):
         replication: This many consecutive ranks get the same batches.
         job_id: Processes with the same id share decoded shards. By default, the launcher's job.
         shm_limit: The most shared memory for the job's decoded shards, in bytes or as "8gb".
-        cache_limit: The most local disk for decoded shards beyond that.
+        cache_limit: The most local disk for downloaded shards, or else for decoded ones beyond that.
+        storage_options: Credentials and settings for a URL, in place of the environment's.
+        download_retry: A failing request is tried five times for each of these.
+        download_timeout: The seconds of silence after which a request has failed.
         validate_hash: A hash in the index to check every shard against, even uncompressed ones.
         allow_unsafe_types: Whether to unpickle `pkl` columns, which can run any code.
     """
@@ -123,6 +127,9 @@ class StreamingDataset(IterableDataset[Any]):
         job_id: str | None = None,
         shm_limit: int | str | None = None,
         cache_limit: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        download_retry: int = 2,
+        download_timeout: float = 60,
         validate_hash: str | None = None,
         allow_unsafe_types: bool = False,
     ) -> None:
@@ -153,7 +160,10 @@ class StreamingDataset(IterableDataset[Any]):
             raise ConfigError(f"transform must be callable, not {transform!r}")
         self.__transform = transform
         shards = Shards(
-            [stream._directory(split) for stream in self.streams],
+            [
+                stream._locate(split, storage_options, download_retry, download_timeout)
+                for stream in self.streams
+            ],
             _columns(columns),
             validate_hash,
             allow_unsafe_types,
@@ -316,7 +326,8 @@ def _streams(
         if path is not None and remote is not None:
             raise ConfigError("pass a path or remote=, not both")
         if path is not None:
-            remote = _arguments.local_path("the path", path)
+            _location.parse("the path", path)
+            remote = path
         return [Stream(remote=remote, local=local)]
     if path is not None or remote is not None or local is not None:
         raise ConfigError("pass streams=, or a path, remote= or local=, not both")

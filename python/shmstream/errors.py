@@ -34,7 +34,11 @@ class NotFoundError(StorageError, FileNotFoundError):
 
 
 class AccessError(StorageError, PermissionError):
-    """A file's permissions are in the way."""
+    """A file's permissions are in the way, or a store refuses the credentials."""
+
+
+class UnreachableError(StorageError, ConnectionError):
+    """A store does not answer."""
 
 
 class OutputExistsError(StorageError, FileExistsError):

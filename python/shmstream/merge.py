@@ -1,16 +1,21 @@
 """Joining datasets that were written in parallel."""
 
+import functools
 import json
 import os
 import re
 import stat
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from shmstream import _arguments, _index_file
+from shmstream import _index_file, _location, _output
 from shmstream._arguments import PathLike
+from shmstream._index_file import NAME, SHARD_NAME, UNFINISHED_NAME
+from shmstream._location import Url
 from shmstream.errors import ConfigError, CorruptDataError, NotFoundError, OutputExistsError
+
+Shards = list[dict[str, Any]]
 
 
 def merge_index(
@@ -19,85 +24,125 @@ def merge_index(
     out: PathLike | None = None,
     *,
     keep_local: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    download_timeout: float = 60,
 ) -> None:
-    """Writes one index for the datasets in a directory's subdirectories. No shard is moved.
+    """Writes one index for the datasets in the subdirectories of a directory or URL.
 
     `merge_index(root)` takes every dataset below `root`, with "part2" before "part10", and refuses
     if one is unfinished. `merge_index(indexes, out)` takes the given `index.json` files, which must
-    be below `out`, in the given order. `keep_local` is accepted for MosaicML's sake.
+    be below `out`, in the given order. No shard is moved. `keep_local` is accepted for MosaicML's
+    sake.
     """
     if isinstance(root_or_indexes, str | os.PathLike) != (out is None):
         raise ConfigError("call merge_index(root) or merge_index(indexes, out)")
+    parse = functools.partial(
+        _location.parse, storage_options=storage_options, timeout=download_timeout
+    )
     with _index_file.storage_errors("merge the indexes"):
         if isinstance(root_or_indexes, str | os.PathLike):
-            root = _arguments.local_path("root", root_or_indexes)
-            indexes = _indexes_below(root, {root.resolve()})
+            root = _Root(parse("root", root_or_indexes))
+            indexes = _topmost_indexes(root)
         else:
-            root = _arguments.local_path("out", out or ".")
-            indexes = [_arguments.local_path("an index", path) for path in root_or_indexes]
+            root = _Root(parse("out", out or "."))
+            indexes = [root.relative(parse("an index", path)) for path in root_or_indexes]
         if not indexes:
-            raise NotFoundError(f"there is no {_index_file.NAME} below {root} to merge")
-        if (root / _index_file.NAME).exists():
-            raise OutputExistsError(f"{root / _index_file.NAME} exists: delete it to merge again")
-        shards = [shard for index in indexes for shard in _shards_of(index, root)]
-        _index_file.IndexDraft(root).publish(shards)
+            raise NotFoundError(f"there is no {NAME} below {root.place} to merge")
+        root.publish([shard for index in indexes for shard in root.shards_of(index)])
 
 
-def _indexes_below(directory: Path, visited: set[Path]) -> list[Path]:
-    """The topmost ones. An index that was merged earlier must cover everything below it."""
-    indexes = []
-    for part in sorted(directory.iterdir(), key=_natural_order):
-        if part.name.startswith("."):
+class _Root:
+    def __init__(self, place: Path | Url) -> None:
+        self.place = place
+        self._bucket = _output.writable(place) if isinstance(place, Url) else None
+
+    @functools.cached_property
+    def files(self) -> list[PurePosixPath]:
+        if self._bucket is not None:
+            return list(map(PurePosixPath, self._bucket.list()))
+        path = Path(str(self.place))
+        return list(_files_below(path, PurePosixPath(), {path.resolve()}))
+
+    def relative(self, index: Path | Url) -> PurePosixPath:
+        path = PurePosixPath(os.path.relpath(str(index), str(self.place)))
+        if ".." in path.parts:
+            raise ConfigError(f"{index} is not below {self.place}, where the merged index goes")
+        return path
+
+    def shards_of(self, index: PurePosixPath) -> Shards:
+        """With their names as seen from the root."""
+        path = self.place / str(index)
+        text = self._bucket.read(str(index)) if self._bucket else Path(str(path)).read_bytes()
+        try:
+            content = json.loads(text)
+            if content["version"] != _index_file.VERSION:
+                raise ValueError(f"its version is {content['version']}")
+            shards: Shards = list(content["shards"])
+            for shard in shards:
+                for key in ("raw_data", "zip_data", "raw_meta", "zip_meta"):
+                    if key == "raw_data" or shard.get(key):
+                        shard[key]["basename"] = str(index.parent / shard[key]["basename"])
+        except (KeyError, RecursionError, TypeError, ValueError) as error:
+            raise CorruptDataError(f"{path} is not an MDS index: {error!r}") from error
+        return shards
+
+    def publish(self, shards: Shards) -> None:
+        path = self.place / NAME
+        if path.exists() if isinstance(path, Path) else PurePosixPath(NAME) in self.files:
+            raise OutputExistsError(f"{path} exists: delete it to merge again")
+        if self._bucket is not None:
+            self._bucket.write(NAME, _index_file.encode(shards))
+        else:
+            _index_file.IndexDraft(Path(str(self.place))).publish(shards)
+
+
+def _files_below(root: Path, part: PurePosixPath, visited: set[Path]) -> Iterator[PurePosixPath]:
+    for name in sorted(os.listdir(root / part), key=_natural_order):
+        path = root / part / name
+        if name.startswith("."):
             continue
         # Unlike `is_dir`, this raises for a link to a disk that is not mounted.
-        if not stat.S_ISDIR(part.stat().st_mode) or part.resolve() in visited:
-            continue
-        visited.add(part.resolve())
-        names = os.listdir(part)
-        deeper = _indexes_below(part, visited)
-        if _index_file.NAME in names:
-            indexes.append(part / _index_file.NAME)
-            _check_covers(indexes[-1], deeper)
-        elif _index_file.UNFINISHED_NAME in names or any(
-            map(_index_file.SHARD_NAME.fullmatch, names)
-        ):
-            raise CorruptDataError(
-                f"{part} has no {_index_file.NAME}: its writer failed or is still at work. "
-                "Write that part again, or remove it."
-            )
-        else:
-            indexes += deeper
-    return indexes
+        if not stat.S_ISDIR(path.stat().st_mode):
+            yield part / name
+        elif path.resolve() not in visited:
+            visited.add(path.resolve())
+            yield from _files_below(root, part / name, visited)
 
 
-def _check_covers(index: Path, deeper: list[Path]) -> None:
-    def files(path: Path) -> set[str]:
-        return {json.dumps(s["raw_data"], sort_keys=True) for s in _shards_of(path, index.parent)}
+def _topmost_indexes(root: _Root) -> list[PurePosixPath]:
+    """An index that was merged earlier must cover everything below it."""
+    files = [file for file in root.files if not any(part[0] == "." for part in file.parts)]
+    finished = _directories(files, NAME.__eq__)
+    begun = _directories(files, lambda name: name == UNFINISHED_NAME or SHARD_NAME.fullmatch(name))
+    if begun - finished:
+        part = min(begun - finished)
+        raise CorruptDataError(
+            f"{root.place / str(part)} has no {NAME}: its writer failed or is still at work. "
+            "Write that part again, or remove it."
+        )
 
-    listed = files(index) if deeper else set()
-    for other in deeper:
-        if not files(other) <= listed:
-            raise CorruptDataError(f"{index} does not list what {other} does: delete it first")
+    @functools.cache
+    def listed(part: PurePosixPath) -> set[str]:
+        return {json.dumps(s["raw_data"], sort_keys=True) for s in root.shards_of(part / NAME)}
+
+    topmost = []
+    for part in sorted(finished, key=lambda part: [*map(_natural_order, part.parts)]):
+        above = next((parent for parent in part.parents if parent in finished), None)
+        if above is None:
+            topmost.append(part / NAME)
+        elif not listed(part) <= listed(above):
+            outer, inner = (root.place / str(each / NAME) for each in (above, part))
+            raise CorruptDataError(f"{outer} does not list what {inner} does: delete it first")
+    return topmost
 
 
-def _natural_order(path: Path) -> tuple[list[int | str], str]:
-    pieces = re.split(r"([0-9]+)", path.name)
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], path.name
+def _directories(
+    files: Iterable[PurePosixPath], has_name: Callable[[str], object]
+) -> set[PurePosixPath]:
+    """Those below the root that hold such a file."""
+    return {file.parent for file in files if has_name(file.name)} - {PurePosixPath()}
 
 
-def _shards_of(index: Path, root: Path) -> list[dict[str, Any]]:
-    prefix = Path(os.path.relpath(index.parent, root))
-    if ".." in prefix.parts:
-        raise ConfigError(f"{index} is not below {root}, where the merged index goes")
-    try:
-        content = json.loads(index.read_bytes())
-        if content["version"] != _index_file.VERSION:
-            raise ValueError(f"its version is {content['version']}")
-        shards: list[dict[str, Any]] = list(content["shards"])
-        for shard in shards:
-            for key in ("raw_data", "zip_data", "raw_meta", "zip_meta"):
-                if key == "raw_data" or shard.get(key):
-                    shard[key]["basename"] = str(prefix / shard[key]["basename"])
-    except (KeyError, RecursionError, TypeError, ValueError) as error:
-        raise CorruptDataError(f"{index} is not an MDS index: {error!r}") from error
-    return shards
+def _natural_order(name: str) -> tuple[list[int | str], str]:
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name

@@ -1,9 +1,13 @@
 """One source of a dataset."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
+from shmstream import _location
 from shmstream._arguments import PathLike, local_path, optional_integer, weight
+from shmstream._location import Location, Url
 from shmstream.errors import ConfigError
 
 
@@ -11,12 +15,15 @@ class Stream:
     """A directory of MDS shards. Without weights, streams are mixed in proportion to their sizes.
 
     Args:
-        remote: The directory. It is read in place and never written to.
-        local: The directory, if there is no `remote`. Beside a `remote` it is not used.
+        remote: The directory, or its URL. It is never written to.
+        local: Where to cache what is read from `remote`. Without a `remote`, the directory itself.
         split: A subdirectory of it. By default, the dataset's `split`.
         proportion: Its share of an epoch, relative to the other streams', which all need one.
         repeat: How many times over it is read in an epoch. It may be a fraction.
         choose: How many of its samples are read in an epoch.
+        storage_options: Credentials and settings for its URL. By default, the dataset's.
+        download_retry: As for the dataset, and by default the dataset's.
+        download_timeout: Likewise.
     """
 
     def __init__(
@@ -28,13 +35,18 @@ class Stream:
         proportion: float | None = None,
         repeat: float | None = None,
         choose: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        download_retry: int | None = None,
+        download_timeout: float | None = None,
     ) -> None:
-        if remote is not None:
-            self._root = local_path("remote", remote)
-        elif local is not None:
-            self._root = local_path("local", local)
-        else:
+        self._local = None if local is None else local_path("local", local)
+        root = self._local if remote is None else _location.parse("remote", remote)
+        if root is None:
             raise ConfigError("say where the data is: pass a path, remote= or local=")
+        self._root = root
+        self._storage_options = storage_options
+        self.download_retry = download_retry
+        self.download_timeout = download_timeout
         self.remote = remote
         self.local = local
         self.split = split
@@ -52,5 +64,18 @@ class Stream:
             return weight("repeat", self.repeat)
         return optional_integer("choose", self.choose, 0, 2**52 - 1)
 
-    def _directory(self, default_split: str | None) -> Path:
-        return self._root / (self.split or default_split or "")
+    def _locate(
+        self, split: str | None, options: Mapping[str, Any] | None, retry: int, timeout: float
+    ) -> Location:
+        """The arguments are the dataset's."""
+        root = _location.parse(
+            "remote",
+            self._root.text if isinstance(self._root, Url) else self._root,
+            options if self._storage_options is None else self._storage_options,
+            retry if self.download_retry is None else self.download_retry,
+            timeout if self.download_timeout is None else self.download_timeout,
+        )
+        local, split = self._local, self.split or split or ""
+        if local is None or (isinstance(root, Path) and root.resolve() == local.resolve()):
+            return Location(root / split, None)
+        return Location(root / split, (local, local / split))

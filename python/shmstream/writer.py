@@ -9,12 +9,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from shmstream import _arguments, _codecs, _index_file, _native
+from shmstream import _arguments, _codecs, _index_file, _location, _native
 from shmstream._arguments import PathLike
-from shmstream.errors import ConfigError, OutputExistsError, SampleError, UsageError
+from shmstream._location import Url
+from shmstream._output import Output
+from shmstream.errors import ConfigError, SampleError, UsageError
 
 _DEFAULT_HASHES = ("xxh3_64",)
 _DEFAULT_MAX_WORKERS = 8
+# A store says nothing until it has a whole shard, so the wait allows for a slow link.
+_SLOWEST_UPLOAD_BYTES_PER_SECOND = 50_000
 
 
 class MDSWriter:
@@ -22,26 +26,30 @@ class MDSWriter:
 
     Args:
         columns: Each column's name and encoding, such as `{"id": "int", "x": "ndarray:int32"}`.
-        out: An empty or missing directory.
+        out: An empty or missing directory, a URL, or a pair of both.
         compression: "br", "bz2", "gz", "snappy" or "zstd", with a level as in "zstd:7".
         hashes: The hashes to record for each shard. By default, "xxh3_64".
         size_limit: The most bytes in a shard before compression, as a number or as "64mb".
         exist_ok: Whether `out` may hold files. An earlier dataset there is deleted, nothing else.
         max_workers: How many shards may be compressed and stored at once.
-        keep_local: Accepted for MosaicML's sake. A local directory is always kept.
+        keep_local: Whether the directory of such a pair gets a copy. Otherwise it is not used.
+        storage_options: Credentials and settings for the URL, in place of the environment's.
+        retry: A failing request is tried five times for each of these.
     """
 
     def __init__(
         self,
         *,
         columns: Mapping[str, str],
-        out: PathLike,
+        out: PathLike | tuple[PathLike, str],
         compression: str | None = None,
         hashes: Sequence[str] | None = None,
         size_limit: int | str | None = 1 << 26,
         exist_ok: bool = False,
         max_workers: int | None = None,
         keep_local: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        retry: int = 2,
     ) -> None:
         if not columns or not all(isinstance(s, str) for pair in columns.items() for s in pair):
             raise ConfigError(f"columns must map names to encodings, not be {columns!r}")
@@ -59,13 +67,14 @@ class MDSWriter:
             "size_limit": _arguments.byte_count("size_limit", size_limit, 1, 2**32 - 1),
             "version": _index_file.VERSION,
         }
-        self._max_workers = _arguments.optional_integer("max_workers", max_workers, 1) or min(
-            len(os.sched_getaffinity(0)), _DEFAULT_MAX_WORKERS
-        )
         self._shard = self._new_shard()
-        self._directory = _arguments.local_path("out", out)
-        with _index_file.storage_errors(f"write to {self._directory}"):
-            self._draft = _take_directory(self._directory, exist_ok)
+        timeout = 60 + (self._config["size_limit"] or 2**32) / _SLOWEST_UPLOAD_BYTES_PER_SECOND
+        directory, url = _places(out, keep_local, storage_options, retry, timeout)
+        cpus = _DEFAULT_MAX_WORKERS if url else len(os.sched_getaffinity(0))
+        self._max_workers = _arguments.optional_integer("max_workers", max_workers, 1) or min(
+            cpus, _DEFAULT_MAX_WORKERS
+        )
+        self._output = Output(directory, url, exist_ok)
         self._threads = ThreadPoolExecutor(self._max_workers, "shmstream-writer")
         self._entries: list[Future[dict[str, Any]]] = []
         self._samples = 0
@@ -100,9 +109,7 @@ class MDSWriter:
             try:
                 if self._shard.samples:
                     self._store_shard()
-                entries = [entry.result() for entry in self._entries]
-                with _index_file.storage_errors(f"write the index in {self._directory}"):
-                    self._draft.publish(entries)
+                self._output.publish([entry.result() for entry in self._entries])
             except BaseException:
                 self._close("failed")
                 raise
@@ -132,12 +139,12 @@ class MDSWriter:
 
     def _check_open(self) -> None:
         if self._state != "open":
-            raise UsageError(f"the writer to {self._directory} has {self._state}")
+            raise UsageError(f"the writer to {self._output} has {self._state}")
 
     def _close(self, state: str) -> None:
         self._state = state
         self._threads.shutdown(cancel_futures=True)
-        self._draft.abandon()
+        self._output.abandon()
 
     def _new_shard(self) -> _native.ShardBuilder:
         config = self._config
@@ -164,7 +171,7 @@ class MDSWriter:
         samples, compression = shard.samples, self._config["compression"]
         raw_name = f"shard.{number:05}.mds"
         name = f"{raw_name}.{compression.partition(':')[0]}" if compression else raw_name
-        raw, compressed = shard.store(self._directory / name)
+        raw, compressed = shard.store(name, self._output.directory, self._output.bucket)
         return self._config | {
             "samples": samples,
             "raw_data": {"basename": raw_name, **raw},
@@ -172,18 +179,12 @@ class MDSWriter:
         }
 
 
-def _take_directory(directory: Path, exist_ok: bool) -> _index_file.IndexDraft:
-    directory.mkdir(parents=True, exist_ok=True)
-    if not exist_ok and any(directory.iterdir()):
-        raise OutputExistsError(
-            f"{directory} is not empty: choose another directory, or pass exist_ok=True to "
-            "replace the dataset in it"
-        )
-    draft = _index_file.IndexDraft(directory)
-    if exist_ok:
-        # The index goes first, so that what is left never looks complete.
-        (directory / _index_file.NAME).unlink(missing_ok=True)
-        for path in directory.iterdir():
-            if _index_file.SHARD_NAME.fullmatch(path.name):
-                path.unlink()
-    return draft
+def _places(
+    out: PathLike | tuple[PathLike, str], keep_local: bool, *options: Any
+) -> tuple[Path | None, Url | None]:
+    if not isinstance(out, tuple | list):
+        place = _location.parse("out", out, *options)
+        return (None, place) if isinstance(place, Url) else (place, None)
+    if len(out) != 2 or not isinstance(url := _location.parse("out", out[1], *options), Url):
+        raise ConfigError("a pair for out must be a directory and a URL")
+    return _arguments.local_path("out", out[0]) if keep_local else None, url

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from shmstream import __version__
-from shmstream.cli import doctor, jobs
+from shmstream.cli import caches, doctor, jobs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,13 +17,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print JSON")
         return command
 
-    add("status", "List your jobs, live or dead, with their bytes.").set_defaults(run=jobs.status)
+    status = add("status", "List your jobs, live or dead, and your caches, with their bytes.")
+    status.set_defaults(run=jobs.status)
     clean = add("clean", "Remove what your dead jobs left behind. Safe at any moment.")
     clean.add_argument("--dry-run", action="store_true", help="only show what would be removed")
     clean.add_argument("--all-users", action="store_true", help="as root, clean for every user")
     clean.add_argument(
         "--mosaic", action="store_true", help="also remove MosaicML Streaming's unused files"
     )
+    clean.add_argument("--cache", action="store_true", help="also remove unused downloads")
+    clean.add_argument(
+        "--older-than", type=caches.age, metavar="AGE", help="those last used before, say, 7d ago"
+    )
+    clean.add_argument(
+        "--max-size", type=caches.size, metavar="SIZE", help="the oldest, down to, say, 50gb"
+    )
+    for command in (status, clean):
+        command.add_argument("--local", metavar="DIR", help="take the cache of this local=")
     clean.set_defaults(run=jobs.clean)
     summary = "Show this process's rank, job and room, and flag known traps."
     add("doctor", summary).set_defaults(run=doctor.doctor)

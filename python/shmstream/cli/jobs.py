@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from shmstream import _mosaic_leftovers, _native
-from shmstream.cli import text
+from shmstream.cli import caches, text
 
 if TYPE_CHECKING:
     from shmstream._native import RegionReport, Survey
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 def status(arguments: argparse.Namespace) -> int:
     survey = _native.survey(remove_dead=False)
     jobs = _by_job(survey["regions"])
-    return _finish(arguments, survey, {"jobs": jobs}, _table(jobs) or ["No jobs."])
+    found, lines = caches.status(arguments, survey)
+    result = {"jobs": jobs, "caches": found}
+    return _finish(arguments, survey, result, [*(_table(jobs) or ["No jobs."]), *lines])
 
 
 def clean(arguments: argparse.Namespace) -> int:
@@ -39,6 +41,8 @@ def clean(arguments: argparse.Namespace) -> int:
         f"leaving {text.count(len(live), 'live job')}.",
     ]
     result = {"dry_run": arguments.dry_run, "removed": removed, "bytes": freed, "live": live}
+    result["caches"], cache_lines = caches.clean(arguments, survey)
+    lines += cache_lines
     if arguments.mosaic:
         result["mosaic"] = files = _clean_mosaic(arguments, survey)
         lines += [*files, f"{verb} {text.count(len(files), 'file')} of MosaicML Streaming."]

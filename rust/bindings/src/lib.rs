@@ -10,6 +10,7 @@ mod order;
 mod passes;
 mod reader;
 mod regions;
+mod sources;
 mod writer;
 
 #[pyo3::pymodule]
@@ -21,7 +22,9 @@ mod _native {
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]
-    use crate::regions::{job_name, leave_jobs, roots, survey};
+    use crate::regions::{job_name, leave_jobs, roots, survey, survey_caches};
+    #[pymodule_export]
+    use crate::sources::Bucket;
     #[pymodule_export]
     use crate::writer::{ShardBuilder, array_header, describe_column};
 

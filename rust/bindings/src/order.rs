@@ -99,7 +99,7 @@ pub struct Plan {
     tail: String,
     rank: u64,
     world_size: u64,
-    local_ranks: u64,
+    pub local_ranks: u64,
     batch_size: u64,
     worker: u64,
     workers: u64,
@@ -114,11 +114,6 @@ impl Plan {
         Ok(Share { rank, world_size, batch_size, tail, worker, workers, turn_len, skipped })
     }
 
-    pub fn readers_on_node(&self) -> u64 {
-        self.local_ranks * self.workers
-    }
-
-    /// Of this pass and the next.
     pub fn into_settings(self) -> (Settings, Option<Settings>) {
         (self.order.into(), self.following.map(Settings::from))
     }

@@ -1,27 +1,37 @@
 //! A dataset's native half.
 
-use std::cell::Cell;
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
-use shmstream_core::catalog::pick_among;
+use shmstream_core::catalog::{Catalog, pick_among};
 use shmstream_core::dataset::{Dataset, Output};
+use shmstream_core::order::Pick;
 use shmstream_core::pool::JobSettings;
 use shmstream_core::ring::Ring;
-use shmstream_core::{Interrupt, Result};
+use shmstream_core::{ErrorKind, Result};
 
 use crate::byte_strings::PendingBytes;
 use crate::convert::{Batch, Converter};
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, interruptibly};
 use crate::order::{Plan, Selection};
 use crate::passes::Pass;
+use crate::sources::{Place, StampFields, stamp_fields};
 
 const MAX_THREADS: usize = 16;
-const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// For a sample whose cached file is lost.
+const MAX_READS: usize = 3;
+
+/// The fields of `shmstream._shards.Shards`.
+#[derive(FromPyObject)]
+struct Options {
+    columns: Option<Vec<String>>,
+    validate_hash: Option<String>,
+    sample_info: bool,
+    cache_limit: Option<u64>,
+}
 
 #[pyclass(frozen, module = "shmstream._native")]
 pub struct Reader {
@@ -33,19 +43,20 @@ pub struct Reader {
 impl Reader {
     #[new]
     fn new(
-        directories: Vec<PathBuf>,
-        columns: Option<Vec<String>>,
-        validate_hash: Option<&str>,
-        adds_info: bool,
+        places: Vec<Place>,
+        options: Options,
         decoder_for: &Bound<PyAny>,
         to_tensor: Py<PyAny>,
         collate: Py<PyAny>,
     ) -> PyResult<Self> {
-        let hash = validate_hash.map(str::parse).transpose().or_raise()?;
-        let open = || Dataset::open(&directories, columns.as_deref(), hash);
-        let dataset = decoder_for.py().detach(open).or_raise()?;
+        let Options { columns, validate_hash, sample_info, cache_limit } = options;
+        let hash = validate_hash.as_deref().map(str::parse).transpose().or_raise()?;
+        let places: Vec<_> = places.into_iter().map(Into::into).collect();
+        let dataset = interruptibly(decoder_for.py(), |interrupt| {
+            Dataset::new(Catalog::open(&places, hash, cache_limit, interrupt)?, columns.as_deref())
+        })?;
         let converter =
-            Arc::new(Converter::new(&dataset, adds_info, decoder_for, to_tensor, collate)?);
+            Arc::new(Converter::new(&dataset, sample_info, decoder_for, to_tensor, collate)?);
         Ok(Self { dataset, converter })
     }
 
@@ -60,12 +71,17 @@ impl Reader {
     }
 
     fn content_digest(&self, py: Python, stream: usize) -> PyResult<u64> {
-        py.detach(|| self.dataset.catalog.content_hash(stream)).or_raise()
+        interruptibly(py, |interrupt| self.dataset.catalog.content_hash(stream, interrupt))
     }
 
     #[getter]
-    fn index_hashes(&self) -> Vec<u64> {
-        self.dataset.catalog.index_hashes()
+    fn stamps(&self) -> Vec<StampFields> {
+        self.dataset
+            .catalog
+            .streams
+            .iter()
+            .map(|stream| stamp_fields(stream.origin.stamp))
+            .collect()
     }
 
     #[getter]
@@ -73,8 +89,8 @@ impl Reader {
         self.dataset.has_joined()
     }
 
-    fn check_unchanged(&self, py: Python, index_hashes: Vec<u64>) -> PyResult<()> {
-        py.detach(|| self.dataset.catalog.check_unchanged(&index_hashes)).or_raise()
+    fn check_unchanged(&self, py: Python) -> PyResult<()> {
+        interruptibly(py, |interrupt| self.dataset.catalog.check_unchanged(interrupt))
     }
 
     fn join(
@@ -108,17 +124,14 @@ impl Reader {
 
     fn get<'py>(&self, py: Python<'py>, id: i128, is_padding: bool) -> PyResult<Bound<'py, PyAny>> {
         let pick = self.dataset.catalog.pick(id).or_raise()?;
-        let mut rows = match self.dataset.peek(pick).or_raise()? {
-            Some(rows) => rows,
-            None => interruptibly(py, |interrupt| self.dataset.load(pick, interrupt))?,
-        };
-        rows.ends_in_padding = is_padding;
-        let mut batch: Batch = self.dataset.gather(rows).or_raise()?;
-        if batch.wants_targets() {
-            batch.supply(&mut |len| PendingBytes::new(py, len))?;
-            batch.fill(&self.dataset.catalog).or_raise()?;
+        let mut reads = 0;
+        loop {
+            reads += 1;
+            match self.read_one(py, pick, is_padding)? {
+                Err(error) if error.kind == ErrorKind::Lost && reads < MAX_READS => {}
+                batch => return self.converter.sample(py, &batch.or_raise()?, 0),
+            }
         }
-        self.converter.sample(py, &batch, 0)
     }
 
     fn read_batches(
@@ -141,35 +154,36 @@ impl Reader {
 }
 
 impl Reader {
+    fn read_one(&self, py: Python, pick: Pick, is_padding: bool) -> PyResult<Result<Batch>> {
+        let mut rows = match self.dataset.peek(pick).or_raise()? {
+            Some(rows) => rows,
+            None => interruptibly(py, |interrupt| self.dataset.load(pick, interrupt))?,
+        };
+        rows.ends_in_padding = is_padding;
+        let mut gathered: Result<Batch> = self.dataset.gather(rows);
+        if let Ok(batch) = &mut gathered
+            && batch.wants_targets()
+        {
+            batch.supply(&mut |len| PendingBytes::new(py, len))?;
+            return Ok(batch.fill(&self.dataset.catalog).and(gathered));
+        }
+        Ok(gathered)
+    }
+
     fn start(&self, py: Python, plan: Plan, output: Output, depth: Option<u64>) -> PyResult<Pass> {
-        let (share, readers) = (plan.share()?, plan.readers_on_node());
+        let (share, ranks) = (plan.share()?, plan.local_ranks);
         let (settings, following) = plan.into_settings();
+        let feed = py.detach(|| self.dataset.feed(settings, following, share, output, ranks));
+        let (feed, shortfall) = feed.or_raise()?;
+        if let Some(shortfall) = shortfall.filter(|_| share.worker == 0) {
+            let message = CString::new(shortfall.to_string())?;
+            PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
+        }
         let ring = py.detach(|| {
             let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-            let cpus = (cpus / readers as usize).clamp(1, MAX_THREADS);
-            Ring::start(
-                self.dataset.feed(settings, following, share, output, readers)?,
-                cpus,
-                depth,
-            )
+            let cpus = (cpus / (ranks * share.workers) as usize).clamp(1, MAX_THREADS);
+            Ring::start(feed, cpus, depth)
         });
         Ok(Pass::new(self.converter.clone(), output, ring.or_raise()?))
     }
-}
-
-/// Works without the GIL, and stops for an exception from a signal handler.
-fn interruptibly<T: Send>(
-    py: Python,
-    work: impl FnOnce(Interrupt) -> Result<T> + Send,
-) -> PyResult<T> {
-    py.detach(|| {
-        let (checked, raised) = (Cell::new(Instant::now()), Cell::new(None));
-        let result = work(&|| {
-            checked.get().elapsed() > SIGNAL_CHECK_INTERVAL && {
-                checked.set(Instant::now());
-                Python::attach(|py| py.check_signals()).map_err(|e| raised.set(Some(e))).is_err()
-            }
-        });
-        raised.take().map_or_else(|| result.or_raise(), Err)
-    })
 }

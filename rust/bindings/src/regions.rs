@@ -1,9 +1,13 @@
-//! Listing, cleaning and leaving jobs.
+//! Listing, cleaning and leaving jobs, and trimming caches.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use pyo3::prelude::*;
+use shmstream_core::cache::survey::{self as caches, Trim};
 use shmstream_core::region::{self, Region, cleaner};
 
 #[derive(IntoPyObject)]
@@ -17,7 +21,7 @@ struct RegionReport {
 }
 
 #[derive(IntoPyObject)]
-struct Failure {
+pub struct Failure {
     path: OsString,
     error: String,
 }
@@ -48,6 +52,40 @@ pub fn survey(py: Python, remove_dead: bool) -> Survey {
             .map(|(path, e)| Failure { path: path.into(), error: e.to_string() })
             .collect(),
     }
+}
+
+#[derive(IntoPyObject)]
+pub struct CacheReport {
+    path: OsString,
+    files: u64,
+    bytes: u64,
+    removed_files: u64,
+    removed_bytes: u64,
+}
+
+/// `trim` is an age in seconds, a size, and whether it is a dry run.
+#[pyfunction]
+pub fn survey_caches(
+    py: Python,
+    local: Option<PathBuf>,
+    trim: Option<(Option<u64>, Option<u64>, bool)>,
+) -> (Vec<CacheReport>, Vec<Failure>) {
+    let trim = trim.map(|(seconds, max_bytes, is_dry_run)| Trim {
+        older_than: seconds.map(Duration::from_secs),
+        max_bytes,
+        is_dry_run,
+    });
+    let (mut reports, mut failures) = (Vec::new(), Vec::new());
+    for (path, report) in py.detach(|| caches::survey(local.as_deref(), trim)) {
+        let path = path.into();
+        match report {
+            Ok(caches::CacheReport { files, bytes, removed_files, removed_bytes }) => {
+                reports.push(CacheReport { path, files, bytes, removed_files, removed_bytes });
+            }
+            Err(error) => failures.push(Failure { path, error: error.to_string() }),
+        }
+    }
+    (reports, failures)
 }
 
 #[pyfunction]

@@ -1,18 +1,21 @@
 //! The native half of `MDSWriter`.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use shmstream_core::Result;
 use shmstream_core::compression::Compression;
 use shmstream_core::format::mds;
 use shmstream_core::hash::Algorithm;
 use shmstream_core::schema::{ArrayType, Dtype, Kind};
+use shmstream_core::{Error, Result};
 
-use crate::errors::{ConfigError, OrRaise, UsageError};
+use crate::errors::{ConfigError, OrRaise, UsageError, interruptibly};
+use crate::sources::Bucket;
 
 #[pyclass(module = "shmstream._native")]
 pub struct ShardBuilder {
@@ -61,10 +64,27 @@ impl ShardBuilder {
             .map_err(PyValueError::new_err)
     }
 
-    fn store(&mut self, py: Python, path: PathBuf) -> PyResult<(FileRecord, Option<FileRecord>)> {
+    /// Writes the shard to a new file and syncs it, or uploads it, or both.
+    fn store(
+        &mut self,
+        py: Python,
+        name: &str,
+        directory: Option<PathBuf>,
+        bucket: Option<Bucket>,
+    ) -> PyResult<(FileRecord, Option<FileRecord>)> {
         let builder = self.builder.take().ok_or_else(already_stored)?;
-        let (raw, compressed) =
-            py.detach(|| builder.store(&path, self.compression, &self.hashes)).or_raise()?;
+        let (raw, compressed) = interruptibly(py, |interrupt| {
+            let finished = builder.finish(self.compression, &self.hashes);
+            let (bytes, raw, compressed) =
+                finished.map_err(|cause| Error::io("compress", name.as_ref(), cause))?;
+            if let Some(path) = directory.map(|directory| directory.join(name)) {
+                let write = |mut file: File| file.write_all(&bytes).and_then(|()| file.sync_all());
+                let written = File::create_new(&path).and_then(write);
+                written.map_err(|cause| Error::io("write", &path, cause))?;
+            }
+            bucket.map(|bucket| bucket.0.put(name, bytes, interrupt)).transpose()?;
+            Ok((raw, compressed))
+        })?;
         let convert = |record: mds::FileRecord| FileRecord {
             bytes: record.bytes,
             hashes: record.hashes.into_iter().collect(),

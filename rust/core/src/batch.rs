@@ -99,12 +99,22 @@ impl Rows {
 
     /// The error for something wrong with a row's stored bytes.
     pub fn flawed(&self, catalog: &Catalog, row: usize, flaw: Flaw) -> Error {
-        let pick = self.picks[row];
-        let flaw = match self.shard(row).bytes.is_intact() {
+        let shard = self.shard(row);
+        let flaw = match shard.bytes.is_intact() {
             true => flaw,
             false => "it was truncated, or its disk failed, while it was being read".into(),
         };
-        catalog.blame(pick, Error::corrupt(&self.shard(row).source.path, flaw))
+        let error = match shard.is_lost() {
+            true => {
+                let path = shard.path.display();
+                Error::new(
+                    crate::ErrorKind::Lost,
+                    format_args!("the cached copy of {path} keeps vanishing"),
+                )
+            }
+            false => Error::corrupt(&shard.path, flaw),
+        };
+        catalog.blame(self.picks[row], error)
     }
 
     fn check_intact(&self, catalog: &Catalog) -> Result<()> {

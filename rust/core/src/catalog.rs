@@ -1,57 +1,83 @@
 //! The shards of all of a dataset's streams, numbered as one list.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::error::{Error, Kind, Result};
+use crate::cache::Cache;
+use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::mds::Mds;
 use crate::format::{FileInfo, Format, Listing, ShardInfo};
 use crate::hash::Algorithm;
 use crate::order::{Pick, Selection};
+use crate::origin::{Origin, Place, Staging, Stored};
+use crate::parallel;
 use crate::schema::Schema;
-use crate::source::{SourceFile, Version};
 
-const MAX_INDEX_BYTES: u64 = 2 << 30;
 /// Keeps the products in the order's arithmetic within their types.
 const MAX_SAMPLES: u64 = 1 << 52;
 /// A content hash reads this many bytes from the middle and the end of this many shards.
 /// Checkpoints store it.
 const PROBE_BYTES: u64 = 2048;
 const PROBED_SHARDS: usize = 16;
+/// The one that is being read, and the next.
+const LEAST_CACHED_SHARDS: u64 = 2;
 
 pub struct Catalog {
     pub schemas: Vec<Schema>,
     pub streams: Vec<Stream>,
     /// Whether an uncompressed shard is hashed before use. A compressed one always is.
     pub hashes_raw_files: bool,
+    /// If a stream is staged.
+    pub cache: Option<Cache>,
     samples: u64,
 }
 
 pub struct Stream {
-    directory: PathBuf,
+    pub origin: Origin,
     format: &'static dyn Format,
     pub listing: Listing,
     pub whole: Arc<Selection>,
     first_id: u64,
     first_shard: u32,
     first_schema: u32,
-    index_version: Version,
-    /// Of the index's bytes.
-    index_hash: u64,
+}
+
+impl Stream {
+    pub fn mean_sample_bytes(&self) -> u64 {
+        self.listing.raw_bytes.div_ceil(self.whole.samples().max(1))
+    }
 }
 
 impl Catalog {
-    pub fn open(directories: &[PathBuf], validate_hash: Option<Algorithm>) -> Result<Self> {
+    pub fn open(
+        places: &[Place],
+        validate_hash: Option<Algorithm>,
+        cache_limit_bytes: Option<u64>,
+        interrupt: Interrupt,
+    ) -> Result<Self> {
+        let (mut staged, mut roots) = (Vec::new(), Vec::new());
+        for place in places {
+            let (staging, root) = place.staging()?;
+            staged.push((place, staging));
+            roots.extend(root.map(|root| (place.source.identity(), root)));
+        }
+        let cache = (!roots.is_empty()).then(|| Cache::new(roots, cache_limit_bytes));
+        let format = &Mds;
+        let is_remote = |(place, _): &(&Place, _)| !place.source.is_mounted();
+        let opened =
+            parallel::map(&staged, is_remote, interrupt, |&(place, staging), interrupt| {
+                let (name, cache) = (format.index_name(), cache.as_ref());
+                let path = place.source.root().join(name);
+                Origin::open(place, staging, cache, name, interrupt, |text| {
+                    format.list(&path, text, validate_hash)
+                })
+            })?;
+
         let (mut schemas, mut streams) = (Vec::new(), Vec::new());
         let (mut first_id, mut first_shard) = (0, 0);
-        for directory in directories {
-            let format = &Mds;
-            let path = directory.join(format.index_name());
-            let index = find_index(&path)?;
-            let (mut listing, index_hash) =
-                index.read_hashing(|text| format.list(&path, text, validate_hash))?;
+        for (origin, mut listing) in opened {
             let whole = Arc::new(Selection::whole(first_shard, listing.sizes()));
             let first_schema = schemas.len() as u32;
             schemas.append(&mut listing.schemas);
@@ -60,19 +86,32 @@ impl Catalog {
                 return Err(Error::config("a dataset can have at most 2^52 samples"));
             }
             streams.push(Stream {
-                directory: directory.clone(),
+                origin,
                 format,
                 listing,
                 whole,
                 first_id,
                 first_shard,
                 first_schema,
-                index_version: index.version,
-                index_hash,
             });
             (first_id, first_shard) = next;
         }
-        Ok(Self { schemas, streams, hashes_raw_files: validate_hash.is_some(), samples: first_id })
+        let hashes_raw_files = validate_hash.is_some();
+        let catalog = Self { schemas, streams, hashes_raw_files, cache, samples: first_id };
+        catalog.check_cache_room().map(|()| catalog)
+    }
+
+    fn check_cache_room(&self) -> Result<()> {
+        let staged = self.streams.iter().filter(|stream| stream.origin.staging == Staging::Always);
+        let listings = staged.map(|stream| &stream.listing);
+        let shards = listings.clone().map(|listing| listing.shard_count() as u64).sum::<u64>();
+        let (Some(cache), Some(largest)) =
+            (&self.cache, listings.map(|l| l.largest_raw_bytes).max())
+        else {
+            return Ok(());
+        };
+        let shards = shards.min(LEAST_CACHED_SHARDS);
+        cache.check_room(shards, shards * largest)
     }
 
     pub fn mean_sample_bytes(&self) -> u64 {
@@ -80,8 +119,11 @@ impl Catalog {
         bytes.div_ceil(self.samples.max(1)).max(1)
     }
 
-    pub fn has_compression(&self) -> bool {
-        self.streams.iter().any(|stream| stream.listing.has_compression)
+    /// Whether any shard may go to the job's pool.
+    pub fn needs_pool(&self) -> bool {
+        self.streams
+            .iter()
+            .any(|s| s.listing.has_compression && s.origin.staging != Staging::Always)
     }
 
     pub fn shard(&self, number: u32) -> ShardInfo<'_> {
@@ -112,57 +154,54 @@ impl Catalog {
     }
 
     pub fn path_of(&self, shard: u32, file: FileInfo) -> PathBuf {
-        self.stream_of(shard).directory.join(file.name)
+        self.origin_of(shard).source.root().join(file.name)
     }
 
-    /// The file that holds a shard, and whether it is compressed.
-    pub fn find(&self, number: u32) -> Result<(SourceFile, bool)> {
-        let info = self.shard(number);
-        let find = |file| SourceFile::find_listed(&self.path_of(number, file), file);
-        match find(info.stored()) {
-            // MosaicML's caches keep only the decompressed file. Beside the original it may be stale.
-            Err(error) if error.kind == Kind::NotFound && info.compressed.is_some() => {
-                Ok((find(info.raw).map_err(|_| error)?, false))
-            }
-            found => Ok((found?, info.compressed.is_some())),
-        }
+    pub fn origin_of(&self, shard: u32) -> &Origin {
+        &self.stream_of(shard).origin
+    }
+
+    /// The files that hold some shards of one stream. See [`Origin::find_all`].
+    pub fn find_all(
+        &self,
+        numbers: &[u32],
+        will_hash: bool,
+        interrupt: Interrupt,
+    ) -> Vec<Result<Stored>> {
+        let shards: Vec<_> = numbers.iter().map(|&number| (number, self.shard(number))).collect();
+        let origin = numbers.first().map(|&number| self.origin_of(number));
+        origin.map(|origin| origin.find_all(&shards, will_hash, interrupt)).unwrap_or_default()
     }
 
     /// A hash of a little of a stream's stored bytes: two datasets can have the same index.
-    pub fn content_hash(&self, stream: usize) -> Result<u64> {
-        let Stream { listing, first_shard, .. } = &self.streams[stream];
-        let (shards, mut hasher) = (listing.shard_count(), Xxh3::new());
+    pub fn content_hash(&self, stream: usize, interrupt: Interrupt) -> Result<u64> {
+        let Stream { listing, first_shard, origin, .. } = &self.streams[stream];
+        let shards = listing.shard_count();
         let probes = shards.min(PROBED_SHARDS);
-        for probe in 0..probes {
-            let shard = probe * (shards - 1) / (probes - 1).max(1);
-            let (file, _) = self.find(first_shard + shard as u32)?;
-            for end in [file.version.bytes / 2, file.version.bytes] {
-                hasher.update(&file.read_range(end.saturating_sub(PROBE_BYTES)..end)?);
-            }
+        let number = |probe| first_shard + (probe * (shards - 1) / (probes - 1).max(1)) as u32;
+        let found = self.find_all(&Vec::from_iter((0..probes).map(number)), true, interrupt);
+        let found = found.into_iter().collect::<Result<Vec<_>>>()?;
+        let mut ranges = Vec::new();
+        for Stored { file, .. } in &found {
+            let ends = [file.version.bytes / 2, file.version.bytes];
+            ranges.extend(ends.map(|end| (file, end.saturating_sub(PROBE_BYTES)..end)));
         }
+        let mut hasher = Xxh3::new();
+        origin
+            .source
+            .read_ranges(&ranges, interrupt)?
+            .iter()
+            .for_each(|bytes| hasher.update(bytes));
         Ok(hasher.digest())
     }
 
-    /// A hash of each stream's index.
-    pub fn index_hashes(&self) -> Vec<u64> {
-        self.streams.iter().map(|stream| stream.index_hash).collect()
-    }
-
-    /// Checks that the indexes on disk are still the ones with these hashes.
-    pub fn check_unchanged(&self, index_hashes: &[u64]) -> Result<()> {
-        for (stream, &expected) in self.streams.iter().zip(index_hashes) {
-            let path = stream.directory.join(stream.format.index_name());
-            let index = find_index(&path)?;
-            let is_same = stream.index_hash == expected
-                && (index.version == stream.index_version
-                    || index.read_hashing(|_| Ok(()))?.1 == expected);
-            if !is_same {
-                let path = path.display();
-                let problem = format_args!("{path} has changed: build a new dataset to read it");
-                return Err(Error::new(Kind::Usage, problem));
-            }
-        }
-        Ok(())
+    /// Checks that every index is still the one that the dataset was built on.
+    pub fn check_unchanged(&self, interrupt: Interrupt) -> Result<()> {
+        let is_remote = |stream: &Stream| !stream.origin.source.is_mounted();
+        let check = |stream: &Stream, interrupt: Interrupt| {
+            stream.origin.check_unchanged(stream.listing.lacks_hashes, interrupt)
+        };
+        parallel::map(&self.streams, is_remote, interrupt, check).map(drop)
     }
 
     pub fn stream_number(&self, shard: u32) -> usize {
@@ -188,13 +227,4 @@ pub fn pick_among<'a>(
         let problem = format_args!("there is no sample {place}: the dataset has {samples}");
         Error::new(Kind::OutOfRange, problem)
     })
-}
-
-fn find_index(path: &Path) -> Result<SourceFile> {
-    let source = SourceFile::find(path)?;
-    if source.version.bytes > MAX_INDEX_BYTES {
-        let problem = format_args!("{} is above the limit of 2 GiB for an index", path.display());
-        return Err(Error::config(problem));
-    }
-    Ok(source)
 }

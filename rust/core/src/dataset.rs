@@ -1,14 +1,13 @@
 //! The entry point: a catalog, a choice of columns, and each process's store for them.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
-use crate::error::{Error, Interrupt, Kind, Result};
+use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::feed::Feed;
-use crate::hash::Algorithm;
-use crate::order::{Order, Pick, Plan, Settings, Share};
+use crate::order::{Order, Pick, Plan, Room, Settings, Share};
+use crate::origin::Staging;
 use crate::pool::JobSettings;
 use crate::projection::Projection;
 use crate::region::Region;
@@ -32,6 +31,24 @@ pub enum Output {
     Ids,
 }
 
+/// A cache so far below the working set that shards are downloaded several times an epoch.
+pub struct Shortfall {
+    needed_bytes: u64,
+    room_bytes: u64,
+}
+
+impl std::fmt::Display for Shortfall {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let (needed, room) = (size(self.needed_bytes), size(self.room_bytes));
+        write!(
+            formatter,
+            "the cache may take {room}, and this node reads {needed} of shards side by side, so \
+             each is downloaded several times in an epoch: raise cache_limit, pass a local= with \
+             more room, or lower shuffle_block_size"
+        )
+    }
+}
+
 pub struct Dataset {
     pub catalog: Arc<Catalog>,
     pub projection: Arc<Projection>,
@@ -39,12 +56,8 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    pub fn open(
-        directories: &[PathBuf],
-        columns: Option<&[String]>,
-        validate_hash: Option<Algorithm>,
-    ) -> Result<Self> {
-        let catalog = Arc::new(Catalog::open(directories, validate_hash)?);
+    pub fn new(catalog: Catalog, columns: Option<&[String]>) -> Result<Self> {
+        let catalog = Arc::new(catalog);
         let projection = Arc::new(Projection::new(&catalog.schemas, columns)?);
         Ok(Self { catalog, projection, store: PerProcess::new() })
     }
@@ -80,9 +93,20 @@ impl Dataset {
         following: Option<Settings>,
         share: Share,
         output: Output,
-        readers_on_node: u64,
-    ) -> Result<Feed> {
-        let plan = Plan::new(Order::new(settings), share);
+        ranks_on_node: u64,
+    ) -> Result<(Feed, Option<Shortfall>)> {
+        let (store, mut order) = (self.store()?, Order::new(settings));
+        let streams = self.catalog.streams.iter();
+        let sample_bytes =
+            streams.map(|s| u64::from(s.origin.staging == Staging::Always) * s.mean_sample_bytes());
+        let room = Room {
+            bytes: store.cache_room_bytes(),
+            sample_bytes: sample_bytes.collect(),
+            ranks_on_node,
+            world_size: share.world_size,
+        };
+        let shortfall = Shortfall { needed_bytes: order.fit(&room), room_bytes: room.bytes };
+        let plan = Plan::new(order, share);
         let following =
             following.map(|next| Plan::new(Order::new(next), Share { skipped: 0, ..share }));
         let chunk_len = match output {
@@ -99,15 +123,9 @@ impl Dataset {
             Output::Ids => Arc::default(),
             _ => self.projection.clone(),
         };
-        Ok(Feed::new(
-            self.store()?,
-            projection,
-            plan,
-            following,
-            chunk_len,
-            samples,
-            readers_on_node,
-        ))
+        let readers = ranks_on_node * share.workers;
+        let feed = Feed::new(store, projection, plan, following, chunk_len, samples, readers);
+        Ok((feed, (shortfall.needed_bytes / 2 > room.bytes).then_some(shortfall)))
     }
 
     /// Locates one sample if its shard is open, which never blocks.

@@ -14,6 +14,7 @@ pub type Interrupt<'a> = &'a dyn Fn() -> bool;
 pub enum Kind {
     NotFound,
     Denied,
+    Unreachable,
     Io,
     Corrupt,
     Config,
@@ -21,6 +22,10 @@ pub enum Kind {
     OutOfMemory,
     Usage,
     Interrupted,
+    /// The cache cannot take a file. It never reaches a user.
+    NoRoom,
+    /// A copy of a shard was damaged, on its way or in the cache. Another may be sound.
+    Lost,
 }
 
 #[derive(Clone, Debug)]
@@ -56,6 +61,11 @@ impl Error {
         Self::new(kind, format_args!("cannot {action} {}: {cause}", path.display()))
     }
 
+    pub fn changed(path: &Path) -> Self {
+        let path = path.display();
+        Self::new(Kind::Usage, format_args!("{path} has changed: build a new dataset to read it"))
+    }
+
     pub fn out_of_memory(bytes: u64, purpose: impl Display) -> Self {
         Self::new(Kind::OutOfMemory, format_args!("cannot allocate {bytes} bytes for {purpose}"))
     }
@@ -68,6 +78,15 @@ impl Error {
     pub fn during(self, activity: impl Display) -> Self {
         Self::new(self.kind, format_args!("{activity}: {self}"))
     }
+
+    pub fn advising(self, remedy: &str) -> Self {
+        Self::new(self.kind, format_args!("{self}. {remedy}."))
+    }
+}
+
+/// For messages.
+pub fn size(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
 impl Display for Error {

@@ -1,11 +1,12 @@
 //! The core of shmstream. Data moves one way through it:
 //!
-//! `source` → `pool` → `loader` → `store` → `feed` → `batch` → `ring`
+//! `source` → `origin` → `pool` or `cache` → `loader` → `store` → `feed` → `batch` → `ring`
 //!
 //! `order` says which samples a feed reads, and `format` where they are in a shard.
 
 pub mod batch;
 pub mod buffer;
+pub mod cache;
 pub mod catalog;
 pub mod compression;
 pub mod dataset;
@@ -15,13 +16,15 @@ pub mod format;
 pub mod hash;
 mod loader;
 pub mod order;
+pub mod origin;
+mod parallel;
 pub mod pool;
 pub mod projection;
 pub mod region;
 pub mod ring;
 pub mod schema;
 mod shard;
-mod source;
+pub mod source;
 mod store;
 pub mod sys;
 

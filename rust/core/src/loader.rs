@@ -1,109 +1,273 @@
-//! Turns a shard's stored file into readable bytes: mapped in place, pooled, or private.
+//! Turns a shard's stored file into readable bytes: mapped in place, pooled, cached, or private.
 
+use std::cell::OnceCell;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::xxh3_128;
 
+use crate::cache::{Cache, Name};
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
+use crate::origin::{Staging, Stored};
 use crate::pool::{JobSettings, Key, Outcome, Pool, Sink};
-use crate::shard::{Residence, Shard};
+use crate::shard::{Choice, Residence, Shard};
 use crate::source::SourceFile;
 use crate::sys::locked;
 use crate::sys::mapping::Bytes;
 
-/// How far to go for a compressed shard.
+/// A file that arrives damaged this often is damaged at its source.
+const MAX_DOWNLOADS: u32 = 3;
+
+/// How far to go for a shard that cannot just be mapped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
-    OnlyIfDecoded,
-    DecodeIntoPool,
-    DecodeAnywhere,
+    OnlyIfPooled,
+    IfThereIsRoom,
+    Anywhere,
 }
 
-/// The file that holds a shard.
-pub struct Stored {
-    source: SourceFile,
-    is_compressed: bool,
+/// A shard to load.
+pub struct Want {
+    pub number: u32,
+    /// What to cache of it, if not all.
+    pub choice: Option<Arc<Choice>>,
+    /// Looked up once, so that waiting puts no load on a server.
+    stored: OnceCell<Stored>,
+}
+
+impl Want {
+    pub fn new(number: u32, choice: Option<Arc<Choice>>) -> Self {
+        Self { number, choice, stored: OnceCell::new() }
+    }
+
+    pub fn found_as(self, stored: Stored) -> Self {
+        Self { stored: stored.into(), ..self }
+    }
 }
 
 pub struct Loader {
     catalog: Arc<Catalog>,
     pub pool: Pool,
-    /// What reading a whole file showed, by its identity, so that none is read again to find out.
+    /// How often each file has failed to decode, by its identity, so that none is read on and on.
+    damaged: Mutex<FxHashMap<u128, (u32, Error)>>,
+    /// Of the uncompressed files that have been checked in place.
     verdicts: Mutex<FxHashMap<u128, Result<()>>>,
 }
 
 impl Loader {
     pub fn new(catalog: Arc<Catalog>, job: &JobSettings) -> Self {
-        Self {
-            pool: Pool::join(job, catalog.has_compression()),
-            catalog,
-            verdicts: Mutex::default(),
-        }
-    }
-
-    pub fn find(&self, number: u32) -> Result<Stored> {
-        self.catalog.find(number).map(|(source, is_compressed)| Stored { source, is_compressed })
+        // A stated limit is for the whole disk use, and downloads have more need of it.
+        let caches = catalog.streams.iter().any(|s| s.origin.staging == Staging::Always);
+        let may_spill = catalog.needs_pool() && !(caches && job.disk_limit_bytes.is_some());
+        let (damaged, verdicts) = Default::default();
+        Self { pool: Pool::join(job, may_spill), catalog, damaged, verdicts }
     }
 
     pub fn load(
         &self,
-        number: u32,
-        stored: &Stored,
+        want: &Want,
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
-        let (info, source) = (self.catalog.shard(number), &stored.source);
-        let key = Key { hash: source.identity(), bytes: info.raw.bytes };
-        let (compression, file) = match info.compressed {
-            Some((compression, file)) if stored.is_compressed => (Some(compression), file),
+        loop {
+            match self.load_once(want, effort, interrupt) {
+                Err(error) if error.kind == Kind::Lost => Error::check(interrupt)?,
+                loaded => return loaded,
+            }
+        }
+    }
+
+    pub fn is_cached(&self, want: &Want, interrupt: Interrupt) -> Result<bool> {
+        let name = self.cache_name(want, interrupt)?;
+        Ok(self.catalog.cache.as_ref().is_some_and(|cache| cache.contains(name))
+            || self.mirrored(want.number).is_some())
+    }
+
+    fn load_once(
+        &self,
+        want: &Want,
+        effort: Effort,
+        interrupt: Interrupt,
+    ) -> Result<Outcome<Shard>> {
+        let staging = self.catalog.origin_of(want.number).staging;
+        let Some(cache) = self.catalog.cache.as_ref().filter(|_| staging != Staging::Never) else {
+            return self.load_in_place(want, effort, interrupt);
+        };
+        if effort == Effort::OnlyIfPooled {
+            return Ok(Outcome::Later);
+        }
+        match (self.stage(cache, want, interrupt), staging, effort) {
+            (Ok(Outcome::NoRoom), Staging::Always, Effort::Anywhere) => {
+                self.decode_privately(want, interrupt).map(Outcome::Got)
+            }
+            (Ok(Outcome::NoRoom), _, Effort::Anywhere) => {
+                self.load_in_place(want, effort, interrupt)
+            }
+            (Err(error), Staging::Preferred, _)
+                if matches!(error.kind, Kind::Io | Kind::Denied) =>
+            {
+                self.load_in_place(want, effort, interrupt)
+            }
+            (staged, ..) => staged,
+        }
+    }
+
+    fn load_in_place(
+        &self,
+        want: &Want,
+        effort: Effort,
+        interrupt: Interrupt,
+    ) -> Result<Outcome<Shard>> {
+        let Stored { file, is_compressed } = self.find(want, interrupt)?;
+        let shard = |bytes, residence| self.shard(want, file, bytes, residence);
+        if !is_compressed {
+            if self.catalog.hashes_raw_files {
+                self.verify(want.number, file, interrupt)?;
+            }
+            return shard(file.map()?, Residence::Source).map(Outcome::Got);
+        }
+        let key = Key { hash: file.identity(), bytes: self.catalog.shard(want.number).raw.bytes };
+        self.check_not_damaged(file)?;
+        let pooled = match effort {
+            Effort::OnlyIfPooled => self.pool.open(key).map_or(Outcome::Later, Outcome::Got),
+            _ => self.pool.open_or_fill(key, |sink| self.decode(want, interrupt, sink))?,
+        };
+        match pooled {
+            Outcome::NoRoom if effort == Effort::Anywhere => {
+                self.decode_privately(want, interrupt).map(Outcome::Got)
+            }
+            pooled => pooled.and_then(|bytes| shard(bytes, Residence::Pool)),
+        }
+    }
+
+    fn stage(&self, cache: &Cache, want: &Want, interrupt: Interrupt) -> Result<Outcome<Shard>> {
+        let Want { number, choice, .. } = want;
+        if let Some(file) =
+            self.mirrored(*number).filter(|f| self.verify(*number, f, interrupt).is_ok())
+        {
+            return self.shard(want, &file, file.map()?, Residence::Source).map(Outcome::Got);
+        }
+        let (name, info) = (self.cache_name(want, interrupt)?, self.catalog.shard(*number));
+        let sample_bytes = info.raw.bytes.div_ceil(info.samples.into());
+        let bytes = choice.as_ref().map_or(info.raw.bytes, |c| c.expected_bytes(sample_bytes));
+        let (job, mut unpacked) = (self.pool.first_region(), None);
+        let cached =
+            cache.open_or_fill(name, bytes, job.as_deref(), interrupt, |interrupt, sink| {
+                let Some(choice) = choice else { return self.decode(want, interrupt, sink) };
+                let whole = unpacked.insert(self.decode_privately(want, interrupt)?);
+                // A damaged shard stays whole, so that the error comes with the sample that is damaged.
+                sink(&whole.pack(choice).ok_or_else(|| Error::new(Kind::NoRoom, "damaged"))?)
+            })?;
+        if let (Outcome::NoRoom, Some(whole)) = (&cached, unpacked) {
+            return Ok(Outcome::Got(whole));
+        }
+        let source = want.stored.get().filter(|_| info.stored().hash.is_none());
+        cached.and_then(|bytes| {
+            let file = source.map(|stored| stored.file.clone());
+            let shard = Shard::new(
+                &self.catalog,
+                *number,
+                file,
+                bytes,
+                Residence::Cache,
+                choice.as_deref(),
+            );
+            shard.inspect_err(|_| cache.discard(name))
+        })
+    }
+
+    /// By the index's hash, or else by the file's version.
+    fn cache_name(&self, want: &Want, interrupt: Interrupt) -> Result<Name> {
+        let (origin, info) = (self.catalog.origin_of(want.number), self.catalog.shard(want.number));
+        let content = match info.stored().hash {
+            Some((algorithm, hex)) => format!("{} {hex}", algorithm.name()),
+            None => {
+                let version = &self.find(want, interrupt)?.file.version;
+                format!("{} {}", version.tag, u64::from(version.is_vague) * origin.stamp.nonce)
+            }
+        };
+        let choice = want.choice.as_ref().map(|choice| choice.id);
+        let text = format!("{content} {} {choice:?} {}", info.raw.bytes, info.stored().name);
+        Ok(Name { place: origin.source.identity(), key: xxh3_128(text.as_bytes()) })
+    }
+
+    /// The user's own copy of a shard, if the index has a hash to check it by.
+    fn mirrored(&self, number: u32) -> Option<SourceFile> {
+        let (mirror, raw) =
+            (&self.catalog.origin_of(number).mirror, self.catalog.shard(number).raw);
+        let mirror = mirror.as_ref().filter(|_| raw.hash.is_some())?;
+        SourceFile::find(mirror, raw.name, &|| false).and_then(|file| file.listed_as(raw)).ok()
+    }
+
+    /// Checks an uncompressed file against the index's hash.
+    fn verify(&self, number: u32, file: &SourceFile, interrupt: Interrupt) -> Result<()> {
+        if let Some(verdict) = locked(&self.verdicts).get(&file.identity()) {
+            return verdict.clone();
+        }
+        let raw = self.catalog.shard(number).raw;
+        let verdict = file.decode(raw, None, raw.bytes, interrupt, &mut |_| Ok(()));
+        if verdict.as_ref().err().is_none_or(|error| error.kind == Kind::Corrupt) {
+            locked(&self.verdicts).insert(file.identity(), verdict.clone());
+        }
+        verdict
+    }
+
+    fn find<'a>(&self, want: &'a Want, interrupt: Interrupt) -> Result<&'a Stored> {
+        if let Some(stored) = want.stored.get() {
+            return Ok(stored);
+        }
+        let stored = self.catalog.find_all(&[want.number], true, interrupt).remove(0)?;
+        Ok(want.stored.get_or_init(|| stored))
+    }
+
+    /// A download that may do better next time fails as [`Kind::Lost`].
+    fn decode(&self, want: &Want, interrupt: Interrupt, sink: Sink) -> Result<()> {
+        let Stored { file, is_compressed } = self.find(want, interrupt)?;
+        self.check_not_damaged(file)?;
+        let info = self.catalog.shard(want.number);
+        let (compression, listed) = match info.compressed {
+            Some((compression, listed)) if *is_compressed => (Some(compression), listed),
             _ => (None, info.raw),
         };
-        let is_verified = locked(&self.verdicts).get(&key.hash).cloned().transpose()?.is_some();
-        let decode = |sink: Sink| {
-            let verdict = source.decode(file, compression, key.bytes, interrupt, sink);
-            if verdict.as_ref().err().is_none_or(|error| error.kind == Kind::Corrupt) {
-                locked(&self.verdicts).insert(key.hash, verdict.clone());
+        match file.decode(listed, compression, info.raw.bytes, interrupt, sink) {
+            Err(error) if error.kind == Kind::Corrupt => {
+                locked(&self.damaged).entry(file.identity()).or_insert((0, error)).0 += 1;
+                self.check_not_damaged(file)?;
+                Err(Error::new(Kind::Lost, "the download was damaged"))
             }
-            verdict
-        };
-        let (bytes, residence) = if stored.is_compressed {
-            let pooled = match effort {
-                Effort::OnlyIfDecoded => self.pool.open(key).map_or(Outcome::Later, Outcome::Got),
-                _ => self.pool.open_or_fill(key, decode)?,
-            };
-            match pooled {
-                Outcome::Got(bytes) => (bytes, Residence::Pool),
-                Outcome::Later => return Ok(Outcome::Later),
-                Outcome::NoRoom if effort != Effort::DecodeAnywhere => return Ok(Outcome::NoRoom),
-                Outcome::NoRoom => {
-                    (decode_privately(source, key.bytes, decode)?, Residence::Private)
-                }
-            }
-        } else {
-            if self.catalog.hashes_raw_files && !is_verified {
-                decode(&mut |_| Ok(()))?;
-            }
-            (source.map()?, Residence::Source)
-        };
-        let format = self.catalog.format_of(number);
-        Shard::new(bytes, source.clone(), format, info.schema, info.samples, residence)
-            .map(Outcome::Got)
+            decoded => decoded,
+        }
     }
-}
 
-/// Grows with what is really decoded, because `raw_bytes` is only the index's word.
-fn decode_privately(
-    source: &SourceFile,
-    raw_bytes: u64,
-    decode: impl Fn(Sink) -> Result<()>,
-) -> Result<Bytes> {
-    let no_memory = |_| Error::out_of_memory(raw_bytes, source.path.display());
-    let mut bytes = Vec::new();
-    decode(&mut |piece| {
-        bytes.try_reserve(piece.len()).map_err(no_memory)?;
-        bytes.extend_from_slice(piece);
-        Ok(())
-    })?;
-    Ok(bytes.into())
+    fn check_not_damaged(&self, file: &SourceFile) -> Result<()> {
+        let most = if file.source.is_mounted() { 1 } else { MAX_DOWNLOADS };
+        match locked(&self.damaged).get(&file.identity()) {
+            Some((times, error)) if *times >= most => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Grows with what is really decoded, because the size is only the index's word.
+    fn decode_privately(&self, want: &Want, interrupt: Interrupt) -> Result<Shard> {
+        let (file, info) = (&self.find(want, interrupt)?.file, self.catalog.shard(want.number));
+        let no_memory = |_| Error::out_of_memory(info.raw.bytes, file.path.display());
+        let mut bytes = Vec::new();
+        self.decode(want, interrupt, &mut |piece| {
+            bytes.try_reserve(piece.len()).map_err(no_memory)?;
+            bytes.extend_from_slice(piece);
+            Ok(())
+        })?;
+        self.shard(want, file, bytes.into(), Residence::Private)
+    }
+
+    fn shard(
+        &self,
+        want: &Want,
+        file: &SourceFile,
+        bytes: Bytes,
+        residence: Residence,
+    ) -> Result<Shard> {
+        Shard::new(&self.catalog, want.number, Some(file.clone()), bytes, residence, None)
+    }
 }

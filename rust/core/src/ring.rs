@@ -15,7 +15,6 @@ use std::time::Duration;
 use crate::batch::{Allocate, Batch, Target};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::feed::Feed;
-use crate::feed::scout::Scout;
 use crate::sys::locked;
 
 /// Deep enough to wake threads rarely, and small enough to stay in the CPU's cache.
@@ -66,7 +65,6 @@ pub struct Ring<T> {
     threads: Vec<JoinHandle<()>>,
     /// Each thread holds a sender, so this is disconnected once they have all ended.
     ended: Receiver<Infallible>,
-    scouts: Vec<thread::Thread>,
     chunks_per_probe: u64,
 }
 
@@ -75,30 +73,23 @@ impl<T: Target> Ring<T> {
     pub fn start(feed: Feed, cpus: usize, depth: Option<u64>) -> Result<Self> {
         let (chunks, chunk_bytes) = (feed.chunks(), feed.chunk_bytes());
         let for_threads = (cpus as u64 + 1).min(MAX_RING_BYTES / chunk_bytes).max(2);
-        let depth = depth.unwrap_or((RING_BYTES / chunk_bytes).min(MAX_DEPTH).max(for_threads));
+        let suited = (RING_BYTES / chunk_bytes).min(MAX_DEPTH).min(feed.most_depth());
+        let depth = depth.unwrap_or(suited.max(for_threads));
         let slots = (0..depth.min(chunks)).map(|_| Slot::Queued { needs_loading: false }).collect();
         let state =
             State { slots, front: 0, busy_threads: 0, idle_threads: 0, is_consumer_asleep: false };
         let (work_arrived, work_finished, is_stopped) = Default::default();
-        let (state, chunks_per_probe) = (Mutex::new(state), Scout::chunks_per_probe(&feed));
+        let (state, chunks_per_probe) = (Mutex::new(state), feed.chunks_per_probe());
         let shared =
             Arc::new(Shared { feed, cpus, state, work_arrived, work_finished, is_stopped });
         let (running, ended) = mpsc::channel();
-        let mut ring = Self {
-            shared,
-            depth,
-            threads: Vec::new(),
-            ended,
-            scouts: Vec::new(),
-            chunks_per_probe,
-        };
+        let mut ring = Self { shared, depth, threads: Vec::new(), ended, chunks_per_probe };
+        let scouts = (0..ring.shared.feed.scouts(cpus))
+            .map(|_| ring.spawn("shmstream-scout", Shared::scout, running.clone()));
+        let scouts = scouts.collect::<Result<_>>()?;
+        ring.shared.feed.set_scouts(scouts);
         for _ in 0..chunks.min(depth).min(cpus as u64) {
             ring.spawn("shmstream-ring", Shared::work, running.clone())?;
-        }
-        let scouts = if ring.shared.feed.catalog().has_compression() { cpus } else { 0 };
-        for _ in 0..scouts {
-            let scout = ring.spawn("shmstream-scout", Shared::scout, running.clone())?;
-            ring.scouts.push(scout);
         }
         Ok(ring)
     }
@@ -155,7 +146,7 @@ impl<T: Target> Ring<T> {
                     is_urgent = true;
                 }
                 if chunk.is_multiple_of(self.chunks_per_probe) {
-                    self.scouts.iter().for_each(thread::Thread::unpark);
+                    shared.feed.wake_scouts();
                 }
                 Poll::Ready(batch)
             }
@@ -208,7 +199,7 @@ impl<T> Drop for Ring<T> {
         // A thread is now either waiting, or yet to look at the flag under the lock.
         drop(locked(&self.shared.state));
         self.shared.work_arrived.notify_all();
-        self.scouts.iter().for_each(thread::Thread::unpark);
+        self.threads.iter().for_each(|handle| handle.thread().unpark());
         // A thread that is stuck on a stalled file system is left to end by itself.
         if self.ended.recv_timeout(STOP_PATIENCE) == Err(RecvTimeoutError::Disconnected) {
             self.threads.drain(..).for_each(|thread| drop(thread.join()));
@@ -279,10 +270,9 @@ impl<T: Target> Shared<T> {
 
     fn scout(&self) {
         let is_stopped = || self.is_stopped.load(Relaxed);
-        let mut scout = Scout::new(&self.feed, self.cpus as u64);
         // The first chunk's shards come first.
         thread::park();
-        while !is_stopped() && scout.catch_up(&is_stopped).is_ok() {
+        while !is_stopped() && self.feed.scout(&is_stopped).is_ok() {
             thread::park();
         }
     }
@@ -298,9 +288,16 @@ impl<T: Target> Shared<T> {
                 Some(gathered) => Slot::Ready(gathered),
             },
         };
-        catch_unwind(AssertUnwindSafe(process)).unwrap_or_else(|_| {
-            let message = "a bug in shmstream stopped a prefetch thread: see the panic on stderr";
-            Slot::Ready(Err(Error::new(Kind::Usage, message)))
-        })
+        match catch_unwind(AssertUnwindSafe(process)) {
+            Ok(Slot::Ready(Err(error))) if self.feed.recovers_from(&error) => {
+                Slot::Queued { needs_loading: true }
+            }
+            Ok(slot) => slot,
+            Err(_) => {
+                let message =
+                    "a bug in shmstream stopped a prefetch thread: see the panic on stderr";
+                Slot::Ready(Err(Error::new(Kind::Usage, message)))
+            }
+        }
     }
 }

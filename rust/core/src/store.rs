@@ -10,11 +10,12 @@ use smallvec::SmallVec;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::loader::{Effort, Loader, Stored};
+use crate::loader::{Effort, Loader, Want};
 use crate::order::Pick;
 use crate::pool::{JobSettings, Outcome};
 use crate::region::Region;
 use crate::shard::{Residence, Shard};
+use crate::source::SourceFile;
 use crate::sys::locked;
 
 /// Source files stay mapped between passes up to this size, which bounds the page tables.
@@ -27,9 +28,10 @@ const POLL: Duration = Duration::from_millis(2);
 pub struct Store {
     pub catalog: Arc<Catalog>,
     pub job: JobSettings,
-    loader: Loader,
+    pub loader: Loader,
     state: Mutex<State>,
     loaded: Condvar,
+    cache_room_bytes: Mutex<Option<u64>>,
 }
 
 #[derive(Default)]
@@ -67,28 +69,36 @@ impl Kept {
     }
 }
 
-/// What a caller needs of the shards that it asks for.
+/// What a caller needs of the shards that it asks for. It knows each by its place in the request.
 pub trait Demand {
-    fn is_met_by(&self, number: u32, shard: &Shard) -> bool;
-
-    /// Whether to wait for others' work, and to use private memory when the pool has no room,
-    /// instead of going without.
-    fn is_urgent(&self) -> bool {
-        true
+    /// Whether a private extract will do.
+    fn is_met_by(&self, _place: usize, _extract: &Shard) -> bool {
+        false
     }
 
     /// What to keep of a shard in private memory.
-    fn reduce(&self, _number: u32, shard: Shard) -> Arc<Shard> {
+    fn reduce(&self, _place: usize, shard: Shard) -> Arc<Shard> {
         Arc::new(shard)
     }
 
-    fn receive(&mut self, number: u32, shard: Result<Arc<Shard>>) -> Result<()>;
+    fn receive(&mut self, place: usize, shard: Result<Arc<Shard>>) -> Result<()>;
+}
+
+/// Takes the one shard that it is given.
+#[derive(Default)]
+struct Single(Option<Arc<Shard>>);
+
+impl Demand for Single {
+    fn receive(&mut self, _: usize, shard: Result<Arc<Shard>>) -> Result<()> {
+        shard.map(|shard| self.0 = Some(shard))
+    }
 }
 
 impl Store {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
         let loader = Loader::new(catalog.clone(), &job);
-        Self { catalog, job, loader, state: Mutex::default(), loaded: Condvar::new() }
+        let (state, loaded, cache_room_bytes) = Default::default();
+        Self { catalog, job, loader, state, loaded, cache_room_bytes }
     }
 
     pub fn region(&self) -> Option<Arc<Region>> {
@@ -98,35 +108,53 @@ impl Store {
     /// Gives the shards to `demand`. While others load some of them, this thread loads the rest.
     pub fn acquire(
         &self,
-        numbers: Vec<u32>,
+        wants: Vec<Want>,
         demand: &mut impl Demand,
         interrupt: Interrupt,
     ) -> Result<()> {
-        let full = if demand.is_urgent() { Effort::DecodeAnywhere } else { Effort::DecodeIntoPool };
         // What is already decoded is pinned first, so that making room cannot evict it.
-        let mut effort = if numbers.len() == 1 { full } else { Effort::OnlyIfDecoded };
-        // Each file is looked up once, so that waiting puts no load on a file server.
-        let mut pending: Vec<_> = numbers.into_iter().map(|number| (number, None)).collect();
+        let mut effort = if wants.len() == 1 { Effort::Anywhere } else { Effort::OnlyIfPooled };
+        let mut pending: Vec<_> = wants.into_iter().enumerate().collect();
         while !pending.is_empty() {
             let count = pending.len();
-            for (number, mut stored) in std::mem::take(&mut pending) {
-                match self.attempt(number, &mut stored, demand, effort, interrupt) {
-                    Ok(Outcome::Got(shard)) => demand.receive(number, Ok(shard))?,
-                    Ok(Outcome::Later) if effort != Effort::DecodeIntoPool => {
-                        pending.push((number, stored))
-                    }
-                    Ok(Outcome::Later | Outcome::NoRoom) => {}
+            for (place, want) in std::mem::take(&mut pending) {
+                match self.attempt(&want, (demand, place), effort, interrupt) {
+                    Ok(Outcome::Got(shard)) => demand.receive(place, Ok(shard))?,
+                    Ok(Outcome::Later | Outcome::NoRoom) => pending.push((place, want)),
                     Err(error) if error.kind == Kind::Interrupted => return Err(error),
-                    Err(error) => demand.receive(number, Err(error))?,
+                    Err(error) => demand.receive(place, Err(error))?,
                 }
             }
-            if effort == full && pending.len() == count {
-                Error::check(interrupt)?;
-                drop(self.loaded.wait_timeout(locked(&self.state), POLL));
+            if effort == Effort::Anywhere && pending.len() == count {
+                self.pause(interrupt)?;
             }
-            effort = full;
+            effort = Effort::Anywhere;
         }
         Ok(())
+    }
+
+    /// Loads a shard ahead of its use. It never waits for others' work.
+    pub fn prepare(
+        &self,
+        want: &Want,
+        effort: Effort,
+        interrupt: Interrupt,
+    ) -> Result<Outcome<Arc<Shard>>> {
+        Ok(match self.attempt(want, (&Single::default(), 0), effort, interrupt)? {
+            Outcome::Got(shard) if shard.residence == Residence::Private => Outcome::NoRoom,
+            outcome => outcome,
+        })
+    }
+
+    /// Waits briefly, or until this process has loaded a shard.
+    pub fn pause(&self, interrupt: Interrupt) -> Result<()> {
+        drop(self.loaded.wait_timeout(locked(&self.state), POLL));
+        Error::check(interrupt)
+    }
+
+    /// Lets [`Store::peek`] find an extract that was made elsewhere.
+    pub fn adopt(&self, number: u32, extract: &Arc<Shard>) {
+        let _displaced = locked(&self.state).register(number, extract);
     }
 
     /// Gives up indexing's pins, and forgets shards whose files have been replaced, which an index
@@ -134,13 +162,16 @@ impl Store {
     pub fn refresh(&self) {
         let indexed = std::mem::take(&mut locked(&self.state).indexed);
         drop(indexed);
+        *locked(&self.cache_room_bytes) = None;
         crate::sys::mapping::arm_guard();
         let mut replaced: Vec<_> = {
             let state = locked(&self.state);
             let open = state.open.iter().flat_map(|(&n, held)| held.iter().map(move |s| (n, s)));
             open.filter_map(|(number, shard)| Some((number, shard.upgrade()?))).collect()
         };
-        replaced.retain(|(_, shard)| !(shard.source.is_current() && shard.bytes.is_intact()));
+        replaced.retain(|(_, shard)| {
+            !(shard.source.as_ref().is_none_or(SourceFile::is_current) && shard.bytes.is_intact())
+        });
         let mut state = locked(&self.state);
         for (number, _) in &replaced {
             state.open.remove(number);
@@ -157,51 +188,50 @@ impl Store {
 
     /// A shard that holds `pick`, for random access.
     pub fn shard_of(&self, pick: Pick, interrupt: Interrupt) -> Result<Arc<Shard>> {
-        struct Whole(Option<Arc<Shard>>);
-        impl Demand for Whole {
-            fn is_met_by(&self, _: u32, shard: &Shard) -> bool {
-                shard.is_whole()
-            }
-            fn receive(&mut self, _: u32, shard: Result<Arc<Shard>>) -> Result<()> {
-                shard.map(|shard| self.0 = Some(shard))
-            }
-        }
-        let mut whole = Whole(None);
-        self.acquire(vec![pick.shard], &mut whole, interrupt)?;
-        let shard = whole.0.expect("an urgent demand is met or fails");
+        let mut single = Single::default();
+        self.acquire(vec![Want::new(pick.shard, None)], &mut single, interrupt)?;
+        let shard = single.0.expect("a demand is met or fails");
         let most_bytes = match shard.residence {
             Residence::Source => return Ok(shard),
             Residence::Pool => self.loader.pool.first_limit() as usize / 2,
+            // Checking one again costs a request, unless the index has its hash.
+            Residence::Cache => self.cache_room_bytes() as usize / 2,
             Residence::Private => 0,
         };
         let _displaced = locked(&self.state).indexed.push(shard.clone(), most_bytes);
         Ok(shard)
     }
 
+    /// What the dataset's files may take of the cache, as of this pass.
+    pub fn cache_room_bytes(&self) -> u64 {
+        let measure = || self.catalog.cache.as_ref().and_then(|c| c.room_bytes().ok()).unwrap_or(0);
+        *locked(&self.cache_room_bytes).get_or_insert_with(measure)
+    }
+
     fn attempt(
         &self,
-        number: u32,
-        stored: &mut Option<Stored>,
-        demand: &impl Demand,
+        want: &Want,
+        (demand, place): (&impl Demand, usize),
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Arc<Shard>>> {
+        let number = want.number;
+        let suits = |shard: &Shard| {
+            shard.serves(want.choice.as_deref())
+                || shard.residence == Residence::Private && demand.is_met_by(place, shard)
+        };
         let mut loading = {
             let mut state = locked(&self.state);
-            if let Some(shard) = state.find(number, |shard| demand.is_met_by(number, shard)) {
+            if let Some(shard) = state.find(number, suits) {
                 return Ok(Outcome::Got(shard));
             } else if !state.loading.insert(number) {
                 return Ok(Outcome::Later);
             }
             Loading { store: self, number, is_news: false }
         };
-        let stored = match stored {
-            Some(stored) => stored,
-            None => stored.insert(self.loader.find(number)?),
-        };
-        let shard = match self.loader.load(number, stored, effort, interrupt)? {
+        let shard = match self.loader.load(want, effort, interrupt)? {
             Outcome::Got(shard) if shard.residence == Residence::Private => {
-                demand.reduce(number, shard)
+                demand.reduce(place, shard)
             }
             Outcome::Got(shard) => Arc::new(shard),
             Outcome::Later => return Ok(Outcome::Later),
@@ -217,7 +247,7 @@ impl Store {
 impl State {
     fn find(&self, number: u32, suits: impl Fn(&Shard) -> bool) -> Option<Arc<Shard>> {
         let mut open = self.open.get(&number)?.iter().filter_map(Weak::upgrade);
-        open.find(|shard| suits(shard))
+        open.find(|shard| suits(shard) && !shard.is_lost())
     }
 
     /// Returns the shards that no longer stay warm.

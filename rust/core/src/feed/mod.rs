@@ -1,20 +1,27 @@
 //! One pass over a plan, in chunks. It holds the shards that the plan still needs, and no others.
 
+mod early;
 mod extracts;
-pub mod scout;
+mod phases;
+mod scout;
 
+use std::num::NonZeroU64;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
+use early::Early;
 use extracts::Extracts;
+use phases::Phases;
+use scout::Errands;
 
 use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
-use crate::error::{Interrupt, Result};
-use crate::order::{Pick, Plan};
+use crate::error::{Error, Interrupt, Kind, Result};
+use crate::loader::Want;
+use crate::order::{Pick, Plan, Unit};
 use crate::projection::Projection;
 use crate::shard::{Residence, Shard};
 use crate::store::{Demand, Store};
@@ -22,29 +29,53 @@ use crate::sys::locked;
 
 /// A process may have about 65,000 mappings, and a global shuffle never finishes with a shard.
 const MAX_HELD_SHARDS: usize = 8192;
+/// Of the cached files that are lost with no chunk handed over in between.
+const MAX_LOSSES: u32 = 256;
 
 pub struct Feed {
     store: Arc<Store>,
     projection: Arc<Projection>,
     plan: Plan,
-    /// The next epoch's plan, until a scout takes it.
-    following: Mutex<Option<Plan>>,
     chunk_len: u64,
     samples: u64,
+    readers_on_node: u64,
     /// The earliest sample that may still be read.
     cursor: AtomicU64,
     /// The end of the furthest chunk or probe whose shards have been asked for.
     reach: AtomicU64,
-    /// Where the next probe of a scout starts.
-    scouted: Mutex<u64>,
+    losses: AtomicU32,
     held: Mutex<Held>,
+    errands: Errands,
+    early: Early,
+    phases: Phases,
     extracts: Extracts,
 }
 
 #[derive(Default)]
 struct Held {
-    shards: FxHashMap<u32, Arc<Shard>>,
-    taken_since_release: usize,
+    shards: FxHashMap<Unit, Arc<Shard>>,
+    asks_since_release: usize,
+}
+
+/// A chunk's samples, and the shards that they are read from.
+struct Needs {
+    start: u64,
+    picks: Vec<Pick>,
+    /// For each pick, its place in the next two.
+    places: Vec<u32>,
+    units: Vec<Unit>,
+    shards: Vec<Option<Arc<Shard>>>,
+}
+
+impl Needs {
+    fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..self.shards.len()).filter(|&place| self.shards[place].is_none())
+    }
+
+    fn indices_in(&self, place: usize) -> impl Iterator<Item = u32> {
+        let picks = self.picks.iter().zip(&self.places);
+        picks.filter(move |(_, at)| **at as usize == place).map(|(pick, _)| pick.index)
+    }
 }
 
 impl Feed {
@@ -59,19 +90,21 @@ impl Feed {
         readers_on_node: u64,
     ) -> Self {
         let extracts = Extracts::new(chunk_len, store.catalog.mean_sample_bytes(), readers_on_node);
-        let (cursor, reach, scouted, held) = Default::default();
-        let following = Mutex::new(following);
+        let (cursor, reach, losses, held, early, phases) = Default::default();
         Self {
             store,
             projection,
             plan,
-            following,
             chunk_len,
             samples,
+            readers_on_node,
             cursor,
             reach,
-            scouted,
+            losses,
             held,
+            errands: Errands::new(following),
+            early,
+            phases,
             extracts,
         }
     }
@@ -88,9 +121,15 @@ impl Feed {
         self.chunk_len.saturating_mul(self.catalog().mean_sample_bytes())
     }
 
+    /// How many chunks ahead a reader can be without crowding the cache.
+    pub fn most_depth(&self) -> u64 {
+        self.room_len().map_or(u64::MAX, |len| len / 64 / self.chunk_len)
+    }
+
     /// Says that no chunk before `chunk` will be asked for again.
     pub fn advance_to(&self, chunk: u64) {
         self.cursor.store(chunk * self.chunk_len, Relaxed);
+        self.losses.store(0, Relaxed);
     }
 
     /// Gathers a chunk. Without an `interrupt` it never waits, and gives `None` if it would have to.
@@ -100,117 +139,163 @@ impl Feed {
         interrupt: Option<Interrupt>,
     ) -> Result<Option<Batch<T>>> {
         let start = chunk * self.chunk_len;
-        let picks = self.picks(start..start + self.chunk_len);
-        let (numbers, places) = distinct_shards(&picks);
-        let mut shards: Vec<_> = {
-            let held = locked(&self.held);
-            numbers.iter().map(|number| held.shards.get(number).cloned()).collect()
-        };
-        if shards.iter().any(Option::is_none) {
-            self.extracts.look_up(start, &numbers, &mut shards);
-            let missing = numbers.iter().zip(0..).filter(|&(_, place)| shards[place].is_none());
-            let places: FxHashMap<u32, usize> = missing.map(|(&n, place)| (n, place)).collect();
-            if !places.is_empty() {
-                let Some(interrupt) = interrupt else { return Ok(None) };
-                self.release_spent(start + self.chunk_len);
-                let missing = numbers.iter().copied().filter(|n| places.contains_key(n)).collect();
-                let mut demand =
-                    ChunkDemand { feed: self, start, picks: &picks, places, shards: &mut shards };
-                self.store.acquire(missing, &mut demand, interrupt)?;
-            }
+        let range = start..start + self.chunk_len;
+        let picks = self.picks(range.clone());
+        let (units, places) = distinct_units(&picks, &self.phases(range.clone()));
+        let mut needs = Needs { start, picks, places, shards: vec![None; units.len()], units };
+        self.fill_from_held(&mut needs);
+        if needs.missing().next().is_some() {
+            self.extracts.look_up(start, &needs.units, &mut needs.shards);
         }
+        if needs.missing().next().is_some() {
+            let Some(interrupt) = interrupt else { return Ok(None) };
+            self.release_spent(range.end);
+            self.load(&mut needs, interrupt)?;
+        }
+        if self.catalog().cache.is_some() {
+            self.confirm_early()?;
+        }
+        let Needs { picks, places, shards, .. } = needs;
         let ends_in_padding = self.plan.is_padding(start + picks.len() as u64 - 1);
         let rows =
             Rows { picks, places, shards: shards.into_iter().flatten().collect(), ends_in_padding };
         Batch::gather(rows, self.catalog(), &self.projection).map(Some)
     }
 
+    /// Whether a chunk that failed so is worth gathering again.
+    pub fn recovers_from(&self, error: &Error) -> bool {
+        error.kind == Kind::Lost && {
+            locked(&self.held).shards.retain(|_, shard| !shard.is_lost());
+            self.losses.fetch_add(1, Relaxed) < MAX_LOSSES
+        }
+    }
+
+    fn load(&self, needs: &mut Needs, interrupt: Interrupt) -> Result<()> {
+        if self.catalog().cache.is_some() {
+            self.read_early(needs, interrupt)?;
+            let missing: Vec<_> = needs.missing().map(|place| needs.units[place]).collect();
+            if missing.len() > 1 {
+                self.ask_scouts(missing, needs.start + self.chunk_len, interrupt);
+                self.wake_scouts();
+            }
+        }
+        let places: Vec<_> = needs.missing().collect();
+        let wants = places.iter().map(|&place| self.want(needs.units[place])).collect();
+        self.store.acquire(wants, &mut ChunkDemand { feed: self, needs, places }, interrupt)
+    }
+
     fn picks(&self, range: Range<u64>) -> Vec<Pick> {
         self.plan.picks(range.start..range.end.min(self.samples))
     }
 
-    fn hold(&self, number: u32, shard: Arc<Shard>) {
-        let mut held = locked(&self.held);
-        held.shards.insert(number, shard);
-        held.taken_since_release += 1;
+    fn phases(&self, range: Range<u64>) -> Vec<Option<NonZeroU64>> {
+        self.plan.phases(range.start..range.end.min(self.samples))
     }
 
-    /// Lets go of the shards that the order is done with for now, so that the pool can evict them.
+    fn want(&self, unit: Unit) -> Want {
+        let stream = self.catalog().stream_number(unit.shard);
+        let choice = self.phases.choice(self.plan.order(), stream, unit);
+        let samples = self.catalog().shard(unit.shard).samples as usize;
+        Want::new(unit.shard, choice.filter(|choice| choice.indices.len() < samples))
+    }
+
+    /// This reader's share of the cache, in samples.
+    fn room_len(&self) -> Option<u64> {
+        let bytes = Some(self.store.cache_room_bytes()).filter(|&bytes| bytes > 0)?;
+        Some(bytes / self.catalog().mean_sample_bytes() / self.readers_on_node)
+    }
+
+    fn fill_from_held(&self, needs: &mut Needs) {
+        let held = locked(&self.held);
+        for (unit, shard) in needs.units.iter().zip(&mut needs.shards) {
+            if shard.is_none() {
+                *shard = held.shards.get(unit).cloned();
+            }
+        }
+    }
+
+    fn hold(&self, unit: Unit, shard: Arc<Shard>) {
+        let mut held = locked(&self.held);
+        held.shards.insert(unit, shard);
+        held.asks_since_release += 1;
+    }
+
+    /// Lets go of the shards that the order is done with for now, so that they can be evicted.
     /// The caller is about to take those of the samples before `reach`.
     fn release_spent(&self, reach: u64) {
         let reach = self.reach.fetch_max(reach, Relaxed).max(reach);
         let cursor = self.cursor.load(Relaxed);
         self.extracts.release_before(cursor);
         let cursors = self.plan.cursors(cursor..reach);
+        self.phases.release_before(&cursors.start);
         let _unmapped_after_unlocking: Vec<_> = {
             let mut held = locked(&self.held);
             // Keeps the cost per shard constant when very many are held.
-            if held.taken_since_release < held.shards.len() / 256 {
+            held.asks_since_release += 1;
+            if held.asks_since_release <= held.shards.len() / 256 {
                 return;
             }
-            held.taken_since_release = 0;
+            held.asks_since_release = 0;
             let mut excess = held.shards.len().saturating_sub(MAX_HELD_SHARDS);
-            let is_unwanted = |&number: &u32, _: &mut _| {
+            let is_unwanted = |&unit: &Unit, _: &mut _| {
                 excess = excess.saturating_sub(1);
-                excess > 0 || !self.plan.order().may_read(number, &cursors)
+                let stream = self.catalog().stream_number(unit.shard);
+                excess > 0 || !self.plan.order().may_read(stream, unit, &cursors)
             };
             held.shards.extract_if(is_unwanted).collect()
         };
     }
 }
 
-/// The shards of `picks` in order of first use, and each pick's place among them.
-fn distinct_shards(picks: &[Pick]) -> (Vec<u32>, Vec<u32>) {
+/// The units of `picks` in order of first use, and each pick's place among them.
+fn distinct_units(picks: &[Pick], phases: &[Option<NonZeroU64>]) -> (Vec<Unit>, Vec<u32>) {
     let capacity = picks.len().min(256);
-    let mut numbers = Vec::with_capacity(capacity);
+    let mut units = Vec::with_capacity(capacity);
     let mut known = FxHashMap::with_capacity_and_hasher(capacity, Default::default());
-    let place = |pick: &Pick| {
-        *known.entry(pick.shard).or_insert_with(|| {
-            numbers.push(pick.shard);
-            numbers.len() as u32 - 1
+    let place = |(at, pick): (usize, &Pick)| {
+        let unit = Unit { shard: pick.shard, phase: phases.get(at).copied().flatten() };
+        *known.entry(unit).or_insert_with(|| {
+            units.push(unit);
+            units.len() as u32 - 1
         })
     };
-    let places = picks.iter().map(place).collect();
-    (numbers, places)
+    let places = picks.iter().enumerate().map(place).collect();
+    (units, places)
 }
 
 struct ChunkDemand<'a> {
     feed: &'a Feed,
-    start: u64,
-    picks: &'a [Pick],
-    places: FxHashMap<u32, usize>,
-    shards: &'a mut [Option<Arc<Shard>>],
-}
-
-impl ChunkDemand<'_> {
-    fn picks_in(&self, number: u32) -> impl Iterator<Item = &Pick> {
-        self.picks.iter().filter(move |pick| pick.shard == number)
-    }
+    needs: &'a mut Needs,
+    /// Of the units that were asked for.
+    places: Vec<usize>,
 }
 
 impl Demand for ChunkDemand<'_> {
-    fn is_met_by(&self, number: u32, shard: &Shard) -> bool {
-        shard.is_whole() || self.picks_in(number).all(|pick| shard.holds(pick.index))
+    fn is_met_by(&self, asked: usize, extract: &Shard) -> bool {
+        self.needs.indices_in(self.places[asked]).all(|index| extract.holds(index))
     }
 
-    fn reduce(&self, number: u32, shard: Shard) -> Arc<Shard> {
-        self.feed.extracts.keep(self.start, number, shard, |range| self.feed.picks(range))
+    fn reduce(&self, asked: usize, shard: Shard) -> Arc<Shard> {
+        let number = self.needs.units[self.places[asked]].shard;
+        self.feed.extracts.keep(self.needs.start, number, shard, |range| self.feed.picks(range))
     }
 
-    fn receive(&mut self, number: u32, shard: Result<Arc<Shard>>) -> Result<()> {
+    fn receive(&mut self, asked: usize, shard: Result<Arc<Shard>>) -> Result<()> {
+        let place = self.places[asked];
+        let unit = self.needs.units[place];
         match shard {
             Ok(shard) => {
                 if shard.residence != Residence::Private {
-                    self.feed.hold(number, shard.clone());
+                    self.feed.hold(unit, shard.clone());
                 }
-                self.shards[self.places[&number]] = Some(shard);
+                self.needs.shards[place] = Some(shard);
                 Ok(())
             }
             // Whoever reads the samples by id meets the error, and may choose to skip them.
             Err(_) if self.feed.projection.fields.is_empty() => Ok(()),
             Err(error) => {
-                let pick = self.picks_in(number).next().expect("the shard was asked for");
-                Err(self.feed.catalog().blame(*pick, error))
+                let index = self.needs.indices_in(place).next().expect("the shard was asked for");
+                Err(self.feed.catalog().blame(Pick { shard: unit.shard, index }, error))
             }
         }
     }

@@ -39,7 +39,9 @@ pub struct Listing {
     /// Each shard's names and hashes, back to back.
     text: String,
     pub raw_bytes: u64,
+    pub largest_raw_bytes: u64,
     pub has_compression: bool,
+    pub lacks_hashes: bool,
     digest: Xxh3,
 }
 
@@ -71,6 +73,8 @@ impl Listing {
             text_ends: files.map(|f| [f.name, f.hash.map_or("", |(_, hex)| hex)].map(&mut append)),
         });
         self.raw_bytes += shard.raw.bytes;
+        self.largest_raw_bytes = self.largest_raw_bytes.max(shard.raw.bytes);
+        self.lacks_hashes |= shard.stored().hash.is_none();
         self.has_compression |= shard.compressed.is_some();
         self.describe(&shard.samples.to_le_bytes());
         self.describe(&shard.raw.bytes.to_le_bytes());

@@ -43,6 +43,17 @@ pub trait Format: Sync {
         index: u32,
     ) -> std::result::Result<Range<usize>, Flaw>;
 
+    /// The bytes of a shard that say where a sample is, for reading it without the rest.
+    fn pointer(&self, index: u32) -> Range<u64>;
+
+    /// What [`Format::record`] would give, from those bytes alone.
+    fn follow(
+        &self,
+        pointer: &[u8],
+        samples: u32,
+        shard_bytes: usize,
+    ) -> std::result::Result<Range<usize>, Flaw>;
+
     /// Appends where each column's value is. The ranges lie within `record`, and one of a
     /// fixed-size column has that size.
     fn split(

@@ -134,6 +134,35 @@ impl Cycle {
         self.selection.pick_in(self.shards[place] as usize, position - self.starts[place])
     }
 
+    /// The most samples that the shards of a lane's window hold, on average over the lanes.
+    pub fn lane_working_set(&self) -> u64 {
+        let shard_len = shard_len(&self.selection);
+        let most = |lane: &Lane| match self.key {
+            Some(_) => (lane.window_at(0).end + shard_len).min(lane.len),
+            None => shard_len.min(lane.len),
+        };
+        self.lanes.iter().map(most).sum::<u64>().div_ceil(self.lanes.len() as u64)
+    }
+
+    /// The first and last draw of the *phase* that `draw` is in: one of the equal parts of its
+    /// window, of at most `most_len` draws. `None` if the window's whole shards are no larger.
+    pub fn phase_at(&self, draw: u64, most_len: u64) -> Option<(u64, u64)> {
+        let lanes = self.lanes.len() as u64;
+        let (number, offset) = (draw % lanes, draw / lanes);
+        let lane = &self.lanes[number as usize];
+        let Range { start, end } = self.key.map(|_| lane.window_at(offset))?;
+        if (end - start + shard_len(&self.selection)).min(lane.len) <= most_len {
+            return None;
+        }
+        let len = (end - start).div_ceil((end - start).div_ceil(most_len));
+        let first = offset - (offset - start) % len;
+        Some((first * lanes + number, ((first + len).min(end) - 1) * lanes + number))
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.lanes.len()
+    }
+
     /// Whether one of `draws` may read the stream's shard number `shard`.
     pub fn may_read(&self, shard: usize, draws: Range<u64>) -> bool {
         if self.key.is_none() && self.selection.sequence.is_some() {

@@ -12,6 +12,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 pub use cycle::{Shape, Shuffle};
@@ -28,6 +29,23 @@ use stream::StreamOrder;
 pub struct Pick {
     pub shard: u32,
     pub index: u32,
+}
+
+/// What a reader holds at a time: a shard, or those of its samples that one phase draws.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Unit {
+    pub shard: u32,
+    /// The stream's draw after the phase's last.
+    pub phase: Option<NonZeroU64>,
+}
+
+/// The space that a node has for the shards that it reads.
+pub struct Room {
+    pub bytes: u64,
+    /// For each stream, or 0 if it takes none of that.
+    pub sample_bytes: Vec<u64>,
+    pub ranks_on_node: u64,
+    pub world_size: u64,
 }
 
 #[derive(Clone)]
@@ -66,18 +84,65 @@ impl Order {
         self.lanes
     }
 
-    /// Whether a draw between the cursors may read `shard`.
-    pub fn may_read(&self, shard: u32, cursors: &Range<Cursors>) -> bool {
-        let mut streams = self.streams.iter().zip(cursors.start.iter().zip(&cursors.end));
-        streams.find_map(|(stream, (&from, &to))| stream.may_read(shard, from..to)) == Some(true)
+    /// Cuts windows into phases if their shards do not fit, and returns the bytes that those take.
+    /// It changes what readers keep, never the order.
+    pub fn fit(&mut self, room: &Room) -> u64 {
+        let working_set = |order: &StreamOrder, sample_bytes: u64| {
+            let lanes = order.stream.shape.lanes;
+            let share = lanes * room.ranks_on_node;
+            // A node that has part of a lane at one end may have part of another at the other.
+            let parts = 2 * u64::from(!share.is_multiple_of(room.world_size));
+            let own = (share / room.world_size + parts).min(lanes);
+            // Lanes take turns to move on, and then need two windows.
+            let windows = if order.stream.shape.is_global() { 1 } else { own + own.div_ceil(8) };
+            let samples = windows.saturating_mul(order.lane_working_set());
+            samples.min(order.stream.selection.samples()).saturating_mul(sample_bytes)
+        };
+        let streams = self.streams.iter_mut().zip(&room.sample_bytes);
+        let mut streams: Vec<_> = streams.filter(|(s, b)| s.stream.weight > 0 && **b > 0).collect();
+        let needed = streams.iter().map(|(s, b)| working_set(s, **b)).fold(0, u64::saturating_add);
+        for (order, _) in streams.iter_mut().filter(|_| needed > room.bytes) {
+            let mut len = order.lane_working_set() as f64 * room.bytes as f64 / needed as f64;
+            if order.stream.shape.is_global() {
+                len /= 2.0;
+            }
+            order.phase_len = Some((len as u64).max(1));
+        }
+        needed
+    }
+
+    /// Whether a draw between the cursors may read the unit, which is of that stream.
+    pub fn may_read(&self, stream: usize, unit: Unit, cursors: &Range<Cursors>) -> bool {
+        let draws = cursors.start[stream]..cursors.end[stream];
+        match unit.phase {
+            Some(end) => draws.start < end.get(),
+            None => self.streams[stream].may_read(unit.shard, draws),
+        }
+    }
+
+    pub fn phase_picks(&self, stream: usize, end: NonZeroU64) -> impl Iterator<Item = Pick> {
+        self.streams[stream].phase_picks(end)
+    }
+
+    pub fn has_phases(&self) -> bool {
+        self.streams.iter().any(|order| order.phase_len.is_some())
+    }
+
+    /// Whether some stream has been read before this order begins.
+    pub fn is_repeat(&self) -> bool {
+        self.streams.iter().any(|order| order.stream.round > 0)
     }
 
     /// The positions in which every lane of the quickest stream gets through about one shard.
     fn shard_period(&self) -> u64 {
-        let streams = || self.streams.iter().map(|order| &order.stream).filter(|s| s.weight > 0);
-        let total: u64 = streams().map(|stream| stream.weight).sum();
-        let period = |stream: &Stream| {
-            let draws = cycle::shard_len(&stream.selection) * stream.shape.lanes;
+        let streams = || self.streams.iter().filter(|order| order.stream.weight > 0);
+        let total: u64 = streams().map(|order| order.stream.weight).sum();
+        let period = |StreamOrder { stream, phase_len, .. }: &StreamOrder| {
+            // There is room to look only a little way into the next phase.
+            let part =
+                phase_len.filter(|_| stream.shape.window_len > 1).map(|len| len.div_ceil(16));
+            let len = cycle::shard_len(&stream.selection).min(part.unwrap_or(u64::MAX));
+            let draws = len * stream.shape.lanes;
             let positions = u128::from(draws) * u128::from(total) / u128::from(stream.weight);
             // A stream that is read all at once never moves on to other shards.
             (stream.shape.is_global(), positions.min(self.positions.end.into()) as u64)

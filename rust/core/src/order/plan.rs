@@ -1,9 +1,11 @@
 //! One process's part of an epoch.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::stream::{Placed, StreamOrder};
 use super::{Cursors, Draw, Order, Pick};
 
 /// What happens to the samples that do not fill a global batch.
@@ -63,6 +65,10 @@ impl Plan {
         self.samples
     }
 
+    pub fn workers(&self) -> u64 {
+        self.share.workers
+    }
+
     pub fn order(&self) -> &Order {
         &self.order
     }
@@ -76,9 +82,26 @@ impl Plan {
 
     /// The samples at `range` of this sequence, cut off at its end.
     pub fn picks(&self, range: Range<u64>) -> Vec<Pick> {
+        self.map_draws(range, StreamOrder::pick)
+    }
+
+    /// The phase of each of them, or nothing if the order has no phases.
+    pub fn phases(&self, range: Range<u64>) -> Vec<Option<NonZeroU64>> {
+        match self.order.has_phases() {
+            true => self.map_draws(range, StreamOrder::phase_end),
+            false => Vec::new(),
+        }
+    }
+
+    #[inline]
+    fn map_draws<T>(
+        &self,
+        range: Range<u64>,
+        convert: impl Fn(&StreamOrder, u64, &mut Option<Placed>) -> T,
+    ) -> Vec<T> {
         let Share { world_size, batch_size, workers, turn_len, skipped, .. } = self.share;
         let (mut at, end) = (range.start, range.end.min(self.samples));
-        let mut picks = Vec::with_capacity(end.saturating_sub(at) as usize);
+        let mut converted = Vec::with_capacity(end.saturating_sub(at) as usize);
         let mut cycles: SmallVec<[_; 4]> = smallvec![None; self.order.streams.len()];
         let (mut draws, mut drawn_step) = (Vec::new(), None);
         while at < end {
@@ -98,12 +121,12 @@ impl Plan {
                 }
                 &draws[in_batch as usize..][..run.min(batch_size - in_batch) as usize]
             };
-            picks.extend(run_draws.iter().map(|&Draw { stream, number }| {
-                self.order.streams[stream].pick(number, &mut cycles[stream])
+            converted.extend(run_draws.iter().map(|&Draw { stream, number }| {
+                convert(&self.order.streams[stream], number, &mut cycles[stream])
             }));
             at += run_draws.len() as u64;
         }
-        picks
+        converted
     }
 
     /// The streams' cursors around the steps that hold this `range` of the sequence.

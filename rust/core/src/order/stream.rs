@@ -1,6 +1,7 @@
 //! A stream's endless sequence of draws: one cycle through its samples after another.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -30,6 +31,8 @@ pub struct Stream {
 
 pub(super) struct StreamOrder {
     pub stream: Stream,
+    /// The most draws of a lane whose samples there is room for, if not for whole shards.
+    pub phase_len: Option<u64>,
     number: u64,
     seed: u64,
     is_shuffled: bool,
@@ -45,37 +48,58 @@ pub(super) struct Placed {
 
 impl StreamOrder {
     pub fn new(stream: Stream, number: u64, seed: u64, is_shuffled: bool) -> Self {
-        Self { stream, number, seed, is_shuffled, cycles: Mutex::default() }
+        Self { stream, phase_len: None, number, seed, is_shuffled, cycles: Mutex::default() }
     }
 
     /// The sample of draw number `draw`. `last` saves looking up the cycle again.
     #[inline]
     pub fn pick(&self, draw: u64, last: &mut Option<Placed>) -> Pick {
         let draw = self.stream.offset + draw;
-        let placed = match last {
-            Some(placed) if placed.draws.contains(&draw) => placed,
-            _ => last.insert(self.cycle_at(draw)),
-        };
+        let placed = self.placed(draw, last);
         placed.cycle.pick(draw - placed.draws.start)
     }
 
-    /// Whether one of `draws`, or the next, may read `shard`. `None` if it is another stream's.
-    pub fn may_read(&self, shard: u32, draws: Range<u64>) -> Option<bool> {
+    /// What names the phase of draw number `draw`, if it is in one: the draw after its last.
+    pub fn phase_end(&self, draw: u64, last: &mut Option<Placed>) -> Option<NonZeroU64> {
+        let (most_len, offset) = (self.phase_len?, self.stream.offset);
+        let Placed { draws, cycle } = self.placed(offset + draw, last);
+        let (_, last) = cycle.phase_at(offset + draw - draws.start, most_len)?;
+        NonZeroU64::new(draws.start + last + 1 - offset)
+    }
+
+    /// The samples of that phase, for all ranks.
+    pub fn phase_picks(&self, end: NonZeroU64) -> impl Iterator<Item = Pick> {
+        let draw = self.stream.offset + end.get() - 1;
+        let Placed { draws, cycle } = self.cycle_at(draw);
+        let phase = self.phase_len.and_then(|len| cycle.phase_at(draw - draws.start, len));
+        let (first, last) = phase.expect("a phase ends there");
+        (first..=last).step_by(cycle.lanes()).map(move |draw| cycle.pick(draw))
+    }
+
+    pub fn lane_working_set(&self) -> u64 {
+        self.cycle_at(self.stream.offset).cycle.lane_working_set()
+    }
+
+    #[inline]
+    fn placed<'a>(&self, draw: u64, last: &'a mut Option<Placed>) -> &'a Placed {
+        last.take_if(|placed| !placed.draws.contains(&draw));
+        last.get_or_insert_with(|| self.cycle_at(draw))
+    }
+
+    /// Whether one of `draws`, or the next, may read `shard`.
+    pub fn may_read(&self, shard: u32, draws: Range<u64>) -> bool {
         let Stream { selection, offset, weight, .. } = &self.stream;
-        let shard = shard.checked_sub(selection.first_shard)? as usize;
-        if shard >= selection.shards() {
-            return None;
-        }
+        let shard = (shard - selection.first_shard) as usize;
         let (mut start, end) = (offset + draws.start, offset + draws.end);
         // A whole cycle reads every shard.
         if *weight == 0 || end - start >= selection.samples() {
-            return Some(*weight > 0);
+            return *weight > 0;
         }
         loop {
             let Placed { draws, cycle } = self.cycle_at(start);
             let may = cycle.may_read(shard, start - draws.start..end.min(draws.end) - draws.start);
             if may || end <= draws.end {
-                return Some(may);
+                return may;
             }
             start = draws.end;
         }

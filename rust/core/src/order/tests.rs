@@ -90,6 +90,15 @@ fn any_settings() -> impl Strategy<Value = Epoch> {
     })
 }
 
+fn whole_shard(shard: u32) -> Unit {
+    Unit { shard, phase: None }
+}
+
+fn stream_of(streams: &[Vec<u32>], pick: Pick) -> usize {
+    let mut shards = streams.iter().enumerate().flat_map(|(n, sizes)| sizes.iter().map(move |_| n));
+    shards.nth(pick.shard as usize).unwrap()
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
@@ -153,7 +162,23 @@ proptest! {
         let plan = Plan::new(Order::new(several_cycles), share(1, 2, 3, Tail::Exact));
         let cursors = plan.cursors(at..at + len);
         for pick in plan.picks(at..at + len) {
-            prop_assert!(plan.order().may_read(pick.shard, &cursors));
+            prop_assert!(plan.order().may_read(stream_of(&streams, pick), whole_shard(pick.shard), &cursors));
+        }
+    }
+
+    #[test]
+    fn a_sample_is_in_its_phase_and_the_phase_is_not_spent(
+        streams in any_streams(), settings in any_settings(), at in 0..3000u64, bytes in 1..300u64,
+    ) {
+        let mut order = Order::new(Settings { positions: 0..4000, ..whole(&streams, settings) });
+        order.fit(&Room { bytes, sample_bytes: vec![1; streams.len()], ranks_on_node: 1, world_size: 2 });
+        let plan = Plan::new(order, share(1, 2, 3, Tail::Exact));
+        let cursors = plan.cursors(at..at + 20);
+        for (pick, phase) in plan.picks(at..at + 20).into_iter().zip(plan.phases(at..at + 20)) {
+            let stream = stream_of(&streams, pick);
+            let unit = Unit { shard: pick.shard, phase };
+            prop_assert!(plan.order().may_read(stream, unit, &cursors));
+            prop_assert!(phase.is_none_or(|end| plan.order().phase_picks(stream, end).any(|p| p == pick)));
         }
     }
 
@@ -256,7 +281,9 @@ fn the_working_set_does_not_grow_with_the_dataset() {
     let mut open = BTreeSet::new();
     for at in (0..plan.samples()).step_by(64) {
         open.extend(plan.picks(at..at + 64).iter().map(|pick| pick.shard));
-        open.retain(|&shard| plan.order().may_read(shard, &plan.cursors(at..at + 64)));
+        open.retain(|&shard| {
+            plan.order().may_read(0, whole_shard(shard), &plan.cursors(at..at + 64))
+        });
         assert!(open.len() <= 16 * 14, "{} shards are open at {at}", open.len());
     }
 }

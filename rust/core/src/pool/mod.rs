@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-pub use tier::Key;
-use tier::{Budget, Tier};
+use tier::Tier;
+pub use tier::{Budget, Key};
 
 use crate::error::{Error, Kind, Result};
 use crate::region::{Region, cleaner, job_name, roots};
@@ -20,7 +20,7 @@ use crate::sys::locked;
 use crate::sys::mapping::Bytes;
 
 /// A stopped process keeps its claim, so a claim without progress for this long is passed over.
-const STALL: Duration = Duration::from_secs(3);
+pub const STALL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct JobSettings {
@@ -38,6 +38,16 @@ pub enum Outcome<T> {
     /// Someone else is at it, or the effort was too small. Ask again soon.
     Later,
     NoRoom,
+}
+
+impl<T> Outcome<T> {
+    pub fn and_then<U>(self, convert: impl FnOnce(T) -> Result<U>) -> Result<Outcome<U>> {
+        match self {
+            Self::Got(value) => convert(value).map(Outcome::Got),
+            Self::Later => Ok(Outcome::Later),
+            Self::NoRoom => Ok(Outcome::NoRoom),
+        }
+    }
 }
 
 /// Receives a shard's decoded bytes, piece by piece.

@@ -14,11 +14,10 @@ use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use crate::region::{Directory, Region};
-use crate::sys::lock::{Access, LockFile};
+use crate::sys::lock::{Access, LockFile, PIN_BYTE};
 use crate::sys::mapping::Bytes;
 use crate::sys::{locked, memory, nonce};
 
-const PIN_BYTE: u64 = 0;
 const LIMIT_LIFETIME: Duration = Duration::from_millis(100);
 const FULL_LIFETIME: Duration = Duration::from_secs(60);
 /// After a scan that freed nothing, wait this many times its duration, to bound the time in scans.
@@ -44,6 +43,21 @@ pub enum Budget {
     ShareOfMemory,
     /// A quarter of the file system's room.
     ShareOfDisk,
+}
+
+impl Budget {
+    /// For files in `directory` that now take `used_bytes`.
+    pub fn limit(self, directory: &Directory, used_bytes: u64) -> io::Result<u64> {
+        let stats = rustix::fs::fstatvfs(directory)?;
+        let room = stats.f_bavail.saturating_mul(stats.f_frsize).saturating_add(used_bytes);
+        Ok(match self {
+            Self::Bytes(limit) => limit.min(room - room / 8),
+            Self::ShareOfDisk => room / 4,
+            Self::ShareOfMemory => {
+                (room / 2).min(memory::headroom_bytes().saturating_add(used_bytes) / 4)
+            }
+        })
+    }
 }
 
 pub struct Tier {
@@ -111,16 +125,8 @@ impl Tier {
     pub fn limit(&self) -> Option<u64> {
         let mut cached = locked(&self.limit);
         if cached.is_none_or(|(expiry, _)| Instant::now() > expiry) {
-            let stats = self.region.with_directory(|job| Ok(rustix::fs::fstatvfs(job)?)).ok()?;
             let used = self.region.used_bytes().load(Relaxed);
-            let room = stats.f_bavail.saturating_mul(stats.f_frsize).saturating_add(used);
-            let limit = match self.budget {
-                Budget::Bytes(limit) => limit.min(room - room / 8),
-                Budget::ShareOfDisk => room / 4,
-                Budget::ShareOfMemory => {
-                    (room / 2).min(memory::headroom_bytes().saturating_add(used) / 4)
-                }
-            };
+            let limit = self.region.with_directory(|job| self.budget.limit(job, used)).ok()?;
             *cached = Some((Instant::now() + LIMIT_LIFETIME, limit));
         }
         cached.map(|(_, limit)| limit)

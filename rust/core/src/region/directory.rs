@@ -15,7 +15,7 @@ pub const MEMBERS: &str = "members";
 /// The byte of [`MEMBERS`] that members lock shared and a cleaner locks exclusively.
 pub const LIVENESS_BYTE: u64 = 0;
 /// Changes with the names and layout of a job's files, so that releases never share them.
-const LAYOUT_VERSION: u64 = 1;
+const LAYOUT_VERSION: u64 = 2;
 const MAX_LABEL_LEN: usize = 32;
 
 pub struct Directory {
@@ -46,8 +46,8 @@ impl Directory {
     }
 
     /// This user's directory under `root`. If something else has its name, a numbered one.
-    pub fn create_for_user(root: &Path) -> io::Result<Self> {
-        let name = format!("{USER_PREFIX}{}", rustix::process::geteuid().as_raw());
+    pub fn create_for_user(root: &Path, prefix: &str) -> io::Result<Self> {
+        let name = user_name(prefix);
         let mut path = root.join(&name);
         for attempt in 1.. {
             let is_new = make_directory(CWD, &path)?;
@@ -61,6 +61,25 @@ impl Directory {
             }
         }
         unreachable!("a directory has finitely many entries")
+    }
+
+    /// The same, under a root where no stranger can have been first.
+    pub fn create_trusted(root: &Path, prefix: &str) -> io::Result<Self> {
+        let path = root.join(user_name(prefix));
+        make_directory(CWD, &path)?;
+        Self::open(CWD, &path, path.clone())
+    }
+
+    /// Those that one of these two has made.
+    pub fn of_user(root: &Path, prefix: &str, is_trusted: bool) -> impl Iterator<Item = Self> {
+        let name = user_name(prefix);
+        let paths = std::fs::read_dir(root).into_iter().flatten().flatten().map(|e| e.path());
+        paths.filter(move |path| path.file_stem().is_some_and(|stem| *stem == *name)).flat_map(
+            move |path| match is_trusted {
+                true => Self::open(CWD, &path, path.clone()),
+                false => Self::open_own(&path),
+            },
+        )
     }
 
     pub fn child(&self, name: &str) -> io::Result<Self> {
@@ -120,6 +139,10 @@ impl Directory {
     pub fn remove_if_empty(&self) {
         let _ = std::fs::remove_dir(&self.path);
     }
+}
+
+fn user_name(prefix: &str) -> String {
+    format!("{prefix}{}", rustix::process::geteuid().as_raw())
 }
 
 /// Returns whether the directory is new.

@@ -7,7 +7,7 @@ pub mod roots;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -15,18 +15,19 @@ use rustix::fs::{FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 pub use directory::{Directory, job_name};
-use directory::{LIVENESS_BYTE, MEMBERS};
+use directory::{LIVENESS_BYTE, MEMBERS, USER_PREFIX};
 
 use crate::sys::fork::PerProcess;
 use crate::sys::lock::{Access, LockFile};
 use crate::sys::locked;
 use crate::sys::mapping::Counters;
 
-/// The counters in the members file, by index. The rest count the progress of decodes.
+/// The counters in the members file, by index.
 const USED_BYTES: usize = 0;
 const DECODES: usize = 1;
 const FIRST_PROGRESS: usize = 2;
-const COUNTERS: usize = 512;
+const FIRST_MARK: usize = 512;
+const COUNTERS: usize = 4096;
 const MAX_NOTE_BYTES: u64 = 1 << 16;
 
 /// How long a cleaner that is removing a dead job of the same name may keep us out.
@@ -92,7 +93,7 @@ impl Region {
     }
 
     fn enter(root: &Path, name: &str) -> io::Result<Option<(Directory, Directory, LockFile)>> {
-        let user = Directory::create_for_user(root)?;
+        let user = Directory::create_for_user(root, USER_PREFIX)?;
         let locked =
             user.create_child(name).and_then(|job| Ok((job.lock_job(Access::Shared)?, job)));
         let (members, job) = locked.inspect_err(|error| {
@@ -168,7 +169,20 @@ impl Region {
 
     /// A counter that moves while the holder of claim `number` works. Claims may share one.
     pub fn progress(&self, number: u64) -> &AtomicU64 {
-        self.counters.get(FIRST_PROGRESS + number as usize % (COUNTERS - FIRST_PROGRESS))
+        self.counters.get(FIRST_PROGRESS + number as usize % (FIRST_MARK - FIRST_PROGRESS))
+    }
+
+    /// Makes the job remember a hash, until another takes its place.
+    pub fn set_mark(&self, hash: u64) {
+        self.mark(hash).store(hash, Relaxed);
+    }
+
+    pub fn has_mark(&self, hash: u64) -> bool {
+        self.mark(hash).load(Relaxed) == hash
+    }
+
+    fn mark(&self, hash: u64) -> &AtomicU64 {
+        self.counters.get(FIRST_MARK + hash as usize % (COUNTERS - FIRST_MARK))
     }
 }
 

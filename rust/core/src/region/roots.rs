@@ -3,10 +3,12 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-/// `statfs` types that are memory or another machine, and so no place to spill to.
-const NOT_LOCAL_DISK: [u32; 12] = [
+/// Types of `statfs`.
+const MEMORY: [u32; 2] = [
     0x0102_1994, // tmpfs
     0x8584_58f6, // ramfs
+];
+const NETWORK: [u32; 10] = [
     0x0000_6969, // NFS
     0x0bd0_0bd0, // Lustre
     0x4750_4653, // GPFS
@@ -33,7 +35,7 @@ pub fn disks() -> Vec<PathBuf> {
         return vec![chosen];
     }
     let usual = from_environment("TMPDIR").into_iter().chain(["/tmp".into(), "/var/tmp".into()]);
-    usual.filter(|path| is_local_disk(path)).collect()
+    usual.filter(|path| type_of(path).is_some() && !is_memory(path) && !is_network(path)).collect()
 }
 
 /// Every root, once.
@@ -47,6 +49,14 @@ pub fn all() -> Vec<PathBuf> {
     roots
 }
 
-fn is_local_disk(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|stats| !NOT_LOCAL_DISK.contains(&(stats.f_type as u32)))
+pub fn is_memory(path: &Path) -> bool {
+    type_of(path).is_some_and(|found| MEMORY.contains(&found))
+}
+
+pub fn is_network(path: &Path) -> bool {
+    type_of(path).is_some_and(|found| NETWORK.contains(&found))
+}
+
+fn type_of(path: &Path) -> Option<u32> {
+    rustix::fs::statfs(path).ok().map(|stats| stats.f_type as u32)
 }

@@ -14,6 +14,8 @@ use rustix::process::Resource;
 
 use super::fork;
 
+/// The byte of a shard that readers lock shared, and an evictor exclusively.
+pub const PIN_BYTE: u64 = 0;
 const OVERLAYFS: u32 = 0x794c_7630;
 
 #[derive(Clone, Copy)]

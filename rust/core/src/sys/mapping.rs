@@ -144,6 +144,21 @@ impl Bytes {
         self.array(at).map(|bytes| u32::from_le_bytes(bytes) as usize)
     }
 
+    /// Ask [`Bytes::is_intact`] after reading.
+    pub fn reader(&self) -> impl io::Read {
+        struct Reader<'a>(&'a Bytes, usize);
+        impl io::Read for Reader<'_> {
+            fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+                let len = buffer.len().min(self.0.len - self.1);
+                self.0.copy(self.1, &mut buffer[..len]);
+                self.1 += len;
+                Ok(len)
+            }
+        }
+        arm_guard();
+        Reader(self, 0)
+    }
+
     /// Starts loading the cache line at `at`, so that the misses of a batch overlap.
     #[inline]
     pub fn prefetch(&self, at: usize) {

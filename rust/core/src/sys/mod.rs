@@ -12,6 +12,10 @@ pub mod memory;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+/// Moments are nanoseconds since 1970.
+pub const SECOND: i64 = 1_000_000_000;
 
 /// Locks a mutex, poisoned or not: a panic reaches the caller as an error by another route.
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -22,4 +26,12 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn nonce() -> u64 {
     // A forked child inherits the hasher's keys, so the process id goes in too.
     RandomState::new().hash_one(std::process::id())
+}
+
+pub fn nanoseconds(seconds: i64, nanoseconds: i64) -> i64 {
+    seconds.saturating_mul(SECOND).saturating_add(nanoseconds)
+}
+
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as i64)
 }

@@ -181,7 +181,8 @@ impl Entry<'_> {
 impl FileEntry<'_> {
     fn file(&self, required: Option<Algorithm>) -> Result<FileInfo<'_>, Flaw> {
         let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if !Path::new(&*self.basename).components().all(is_inside) {
+        let path = Path::new(&*self.basename);
+        if !path.components().all(is_inside) || path.file_name().is_none() {
             return Err(format!("the file name {:?} leads outside the dataset", self.basename));
         }
         let hashes = self.hashes.iter();

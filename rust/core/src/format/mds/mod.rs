@@ -62,9 +62,19 @@ impl Format for Mds {
     }
 
     fn record(&self, shard: &Bytes, samples: u32, index: u32) -> Result<Range<usize>, Flaw> {
-        let offset = |index| shard.u32_at(offset_at(index)).unwrap_or(0);
-        let (start, end) = (offset(index), offset(index + 1));
-        if start < header_bytes(samples) || start > end || end > shard.size() {
+        let pointer: [u8; 2 * WORD] = shard.array(offset_at(index)).unwrap_or_default();
+        self.follow(&pointer, samples, shard.size())
+    }
+
+    fn pointer(&self, index: u32) -> Range<u64> {
+        offset_at(index) as u64..(offset_at(index) + 2 * WORD) as u64
+    }
+
+    #[inline]
+    fn follow(&self, pointer: &[u8], samples: u32, bytes: usize) -> Result<Range<usize>, Flaw> {
+        let offsets: [u32; 2] = bytemuck::pod_read_unaligned(pointer);
+        let [start, end] = offsets.map(|offset| u32::from_le(offset) as usize);
+        if start < header_bytes(samples) || start > end || end > bytes {
             return Err(format!("the sample's offsets, {start} to {end}, are impossible"));
         }
         Ok(start..end)

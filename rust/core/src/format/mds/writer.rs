@@ -1,12 +1,7 @@
-//! Builds one shard in memory and stores it.
-
-use std::fs::File;
-use std::io::Write;
-use std::path::Path;
+//! Builds one shard in memory.
 
 use super::{WORD, header_bytes};
 use crate::compression::Compression;
-use crate::error::{Error, Result};
 use crate::format::Flaw;
 use crate::hash::Algorithm;
 use crate::schema::Schema;
@@ -69,14 +64,12 @@ impl ShardBuilder {
         Ok(true)
     }
 
-    /// Writes the shard to a new file and syncs it. Returns the records of its raw form and, if it
-    /// is compressed, of that form.
-    pub fn store(
+    /// The bytes to store, and the records of the raw form and, if it is compressed, of that form.
+    pub fn finish(
         self,
-        path: &Path,
         compression: Option<Compression>,
         hashes: &[Algorithm],
-    ) -> Result<(FileRecord, Option<FileRecord>)> {
+    ) -> std::io::Result<(Vec<u8>, FileRecord, Option<FileRecord>)> {
         let start = self.start() as u32;
         let words = [self.ends.len() as u32, start].into_iter();
         let words = words.chain(self.ends.iter().map(|end| start + end));
@@ -92,14 +85,9 @@ impl ShardBuilder {
             };
             FileRecord { bytes: bytes.len(), hashes: hashes.iter().map(hash).collect() }
         };
-        let write = || {
-            let compressed = compression.map(|method| method.compress(&raw)).transpose()?;
-            let mut file = File::create_new(path)?;
-            file.write_all(compressed.as_ref().unwrap_or(&raw))?;
-            file.sync_all()?;
-            Ok((record(&raw), compressed.as_deref().map(record)))
-        };
-        write().map_err(|cause: std::io::Error| Error::io("write", path, cause))
+        let compressed = compression.map(|method| method.compress(&raw)).transpose()?;
+        let records = (record(&raw), compressed.as_deref().map(record));
+        Ok((compressed.unwrap_or(raw), records.0, records.1))
     }
 
     /// Where the first sample will be in the file.

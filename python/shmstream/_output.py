@@ -1,0 +1,72 @@
+"""Where a writer's files go: a directory, a prefix in an object store, or both."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shmstream import _index_file, _native
+from shmstream._index_file import NAME, SHARD_NAME, UNFINISHED_NAME
+from shmstream._location import Url
+from shmstream.errors import ConfigError, OutputExistsError
+
+
+class Output:
+    """It is marked as unfinished from its start until its index is there."""
+
+    def __init__(self, directory: Path | None, url: Url | None, exist_ok: bool) -> None:
+        self.directory = directory
+        self.bucket = None if url is None else writable(url)
+        self._name = str(url or directory)
+        self._draft = None
+        uploaded = [] if self.bucket is None else self.bucket.list()
+        _check_empty(url, uploaded, exist_ok)
+        if directory is not None:
+            with _index_file.storage_errors(f"write to {directory}"):
+                directory.mkdir(parents=True, exist_ok=True)
+                _check_empty(directory, directory.iterdir(), exist_ok)
+                self._draft = _index_file.IndexDraft(directory)
+                names = [path.name for path in directory.iterdir()] if exist_ok else []
+                for name in _earlier_dataset(names):
+                    (directory / name).unlink()
+        if self.bucket is not None:
+            self.bucket.write(UNFINISHED_NAME, b"")
+            for name in _earlier_dataset(uploaded):
+                self.bucket.delete(name)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def publish(self, shards: list[dict[str, Any]]) -> None:
+        if self._draft is not None:
+            with _index_file.storage_errors(f"write the index in {self.directory}"):
+                self._draft.publish(shards)
+        if self.bucket is not None:
+            self.bucket.write(NAME, _index_file.encode(shards))
+            self.bucket.delete(UNFINISHED_NAME)
+
+    def abandon(self) -> None:
+        if self._draft is not None:
+            self._draft.abandon()
+
+
+def writable(url: Url) -> _native.Bucket:
+    address = url.address()
+    if address.service == "http":
+        raise ConfigError(f"{url} can only be read: write to S3, Google Cloud, Azure or a directory")
+    if address.service == "s3" and (acl := os.environ.get("S3_CANNED_ACL")):
+        address.headers.append(("x-amz-acl", acl))
+    return _native.Bucket(address)
+
+
+def _check_empty(place: object, content: Iterable[object], exist_ok: bool) -> None:
+    if not exist_ok and any(content):
+        raise OutputExistsError(
+            f"{place} is not empty: choose another directory, or pass exist_ok=True to replace "
+            "the dataset in it"
+        )
+
+
+def _earlier_dataset(names: list[str]) -> list[str]:
+    """The index comes first, so that what is left never looks complete."""
+    return [NAME] * (NAME in names) + [name for name in names if SHARD_NAME.fullmatch(name)]

@@ -1,0 +1,116 @@
+//! Places that hold datasets, as `shmstream._location` describes them.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use shmstream_core::origin::{self, Stamp};
+use shmstream_core::source::remote::{Endpoint, Remote, Service};
+use shmstream_core::source::{Directory, Source, SourceFile};
+use shmstream_core::{Error, ErrorKind};
+
+use crate::errors::{ConfigError, interruptibly};
+
+type Pairs = Vec<(String, String)>;
+pub type StampFields = (u64, u64, i64, i64, u64);
+
+#[derive(FromPyObject)]
+struct Address {
+    service: String,
+    bucket: String,
+    prefix: String,
+    shown: String,
+    server: String,
+    defaults: Pairs,
+    options: Pairs,
+    headers: Pairs,
+    credential_command: Vec<String>,
+    may_use_machine: bool,
+    takes_small_reads: bool,
+    tries: u32,
+    timeout: f64,
+}
+
+/// A prefix in an object store.
+#[pyclass(frozen, from_py_object, module = "shmstream._native")]
+#[derive(Clone)]
+pub struct Bucket(pub Arc<Remote>);
+
+#[pymethods]
+impl Bucket {
+    #[new]
+    fn new(address: Address) -> PyResult<Self> {
+        let service = match &*address.service {
+            "s3" => Service::S3,
+            "gs" => Service::Google,
+            "azure" => Service::Azure,
+            "http" => Service::Http,
+            other => return Err(ConfigError::new_err(format!("unknown service {other:?}"))),
+        };
+        let endpoint = Endpoint {
+            service,
+            bucket: address.bucket,
+            defaults: address.defaults,
+            options: address.options,
+            headers: address.headers,
+            credential_command: address.credential_command,
+            may_use_machine: address.may_use_machine,
+            takes_small_reads: address.takes_small_reads,
+            tries: address.tries,
+            timeout: Duration::from_secs_f64(address.timeout),
+        };
+        Ok(Self(Arc::new(Remote::new(endpoint, address.prefix, address.shown, &address.server))))
+    }
+
+    fn list(&self, py: Python) -> PyResult<Vec<String>> {
+        interruptibly(py, |interrupt| self.0.list(interrupt))
+    }
+
+    fn read(&self, py: Python, name: &str) -> PyResult<Vec<u8>> {
+        let read_all = |input: &mut dyn Read| {
+            let mut bytes = Vec::new();
+            input.read_to_end(&mut bytes).map_err(|cause| Error::new(ErrorKind::Io, cause))?;
+            Ok(bytes)
+        };
+        interruptibly(py, |interrupt| {
+            let file = SourceFile::find(&(self.0.clone() as _), name, interrupt)?;
+            Ok(file.read_hashing(interrupt, read_all)?.0)
+        })
+    }
+
+    fn write(&self, py: Python, name: &str, content: &[u8]) -> PyResult<()> {
+        interruptibly(py, |interrupt| self.0.put(name, content.into(), interrupt))
+    }
+
+    fn delete(&self, py: Python, name: &str) -> PyResult<()> {
+        interruptibly(py, |interrupt| self.0.delete(name, interrupt))
+    }
+}
+
+#[derive(FromPyObject)]
+enum Root {
+    Bucket(Bucket),
+    Directory(PathBuf),
+}
+
+#[derive(FromPyObject)]
+pub struct Place(Root, Option<(PathBuf, PathBuf)>, Option<StampFields>);
+
+impl From<Place> for origin::Place {
+    fn from(Place(root, local, stamp): Place) -> Self {
+        let source: Arc<dyn Source> = match root {
+            Root::Bucket(Bucket(remote)) => remote,
+            Root::Directory(path) => Arc::new(Directory(path)),
+        };
+        let stamp = stamp.map(|(index_hash, index_write_tag, index_modified, built, nonce)| {
+            Stamp { index_hash, index_write_tag, index_modified, built, nonce }
+        });
+        Self { source, local, stamp }
+    }
+}
+
+pub fn stamp_fields(stamp: Stamp) -> StampFields {
+    (stamp.index_hash, stamp.index_write_tag, stamp.index_modified, stamp.built, stamp.nonce)
+}

@@ -1,0 +1,270 @@
+//! Decoded copies of shards on disk, which outlast jobs. All of a user's jobs share them.
+//!
+//! Nothing but the files themselves is kept, so no crash can leave the cache inconsistent, and it
+//! works from several nodes and without locks. A file ends in a checksum, which each job checks
+//! before it first uses the file: that catches damage, and whatever a race or a power cut left.
+
+mod entry;
+mod root;
+pub mod survey;
+
+use std::cell::Cell;
+use std::io::{self, Write};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::fs::FallocateFlags;
+
+pub use entry::Name;
+use entry::{CHECKSUM_BYTES, Draft, Entry};
+pub use root::Root;
+
+use crate::error::{Error, Interrupt, Kind, Result, size};
+use crate::pool::{Outcome, STALL, Sink};
+use crate::region::{Directory, Region};
+use crate::sys::fork::PerProcess;
+use crate::sys::locked;
+use crate::sys::mapping::Bytes;
+
+const HEARTBEAT: Duration = Duration::from_millis(500);
+/// How often to look at another's draft, and for how long, on a local disk and on a network.
+const PATIENCE: [(Duration, Duration); 2] =
+    [(Duration::from_millis(5), STALL), (Duration::from_millis(100), Duration::from_secs(10))];
+/// A count of the files lets a process add this share of the limit without another count. Files
+/// that are so small leave a larger share free, which covers that for 64 processes.
+const CREDIT_SHARE: u64 = 1024;
+const SLACK_SHARE: u64 = 16;
+
+/// One dataset's use of the cache.
+pub struct Cache {
+    /// Each stream's place and directory.
+    places: Vec<(u64, Root)>,
+    /// For the files of those places together.
+    limit_bytes: Option<u64>,
+    credit_bytes: PerProcess<Mutex<u64>>,
+    watched: PerProcess<Mutex<FxHashMap<Name, Watch>>>,
+}
+
+/// What we last saw of another process's draft.
+struct Watch {
+    modified: i64,
+    since: Instant,
+    looked: Instant,
+}
+
+impl Cache {
+    pub fn new(places: Vec<(u64, Root)>, limit_bytes: Option<u64>) -> Self {
+        Self { places, limit_bytes, credit_bytes: PerProcess::new(), watched: PerProcess::new() }
+    }
+
+    /// What the dataset's files may take now. Processes that ask at about the same time agree.
+    pub fn room_bytes(&self) -> Result<u64> {
+        let mut room = self.limit_bytes.unwrap_or(u64::MAX);
+        for root in self.roots() {
+            let limit = self.count(root)?.limit;
+            let unsteady_bits = limit.checked_ilog2().unwrap_or(0).saturating_sub(3);
+            room = room.min(limit >> unsteady_bits << unsteady_bits);
+        }
+        Ok(room)
+    }
+
+    /// Fails unless there is room for `files` that hold `bytes` together.
+    pub fn check_room(&self, files: u64, bytes: u64) -> Result<()> {
+        let least = bytes + files * CHECKSUM_BYTES;
+        if let Some(limit) = self.limit_bytes.filter(|&limit| limit < least) {
+            return Err(Error::config(format_args!(
+                "cache_limit={limit} is too small for this dataset's shards: the minimum is \
+                 {least} bytes ({})",
+                size(least)
+            )));
+        }
+        self.roots().try_for_each(|root| self.count(root)?.check_fits(least))
+    }
+
+    pub fn contains(&self, name: Name) -> bool {
+        self.root_of(name).open().is_ok_and(|directory| directory.stat(&name.finished()).is_ok())
+    }
+
+    /// For a file whose content turned out to be unusable.
+    pub fn discard(&self, name: Name) {
+        let _ = self.root_of(name).open().map(|directory| directory.unlink(&name.finished()));
+    }
+
+    /// Maps and pins the file, after running `fill` if no one else has or is. `job` remembers which
+    /// files have been checked. It never waits for room.
+    pub fn open_or_fill(
+        &self,
+        name: Name,
+        expected_bytes: u64,
+        job: Option<&Region>,
+        interrupt: Interrupt,
+        fill: impl FnOnce(Interrupt, Sink) -> Result<()>,
+    ) -> Result<Outcome<Bytes>> {
+        let root = self.root_of(name);
+        let (pause, _) = PATIENCE[usize::from(root.is_shared)];
+        if locked(self.watched.get()).get(&name).is_some_and(|w| w.looked.elapsed() < pause) {
+            return Ok(Outcome::Later);
+        }
+        let directory = root.open()?;
+        let open = || {
+            let bytes = entry::open(&directory, name, job, interrupt)?;
+            locked(self.watched.get()).remove(&name);
+            Some(Outcome::Got(bytes))
+        };
+        if let Some(opened) = open() {
+            return Ok(opened);
+        }
+        Error::check(interrupt)?;
+        let Some(mut draft) = Draft::claim(&directory, name).map_err(|e| root.failure(e))? else {
+            self.watch(root, &directory, name);
+            return Ok(Outcome::Later);
+        };
+        // Its last holder may have finished since we looked.
+        if let Some(opened) = open() {
+            return Ok(opened);
+        }
+        locked(self.watched.get()).remove(&name);
+
+        let (file, mut hasher) = (draft.file(), name.hasher());
+        let (mut reserved, mut written) = (0, 0);
+        let mut reserve = |bytes: u64| {
+            if bytes > reserved {
+                // First, so that every count from now on includes it.
+                file.set_len(bytes + CHECKSUM_BYTES).map_err(|cause| root.failure(cause))?;
+                self.admit(root, bytes + CHECKSUM_BYTES)?;
+                // Only for speed: writes then allocate nothing.
+                let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes);
+                reserved = bytes;
+            }
+            Ok(())
+        };
+        let beaten = Cell::new(Instant::now());
+        let beating = || {
+            if beaten.get().elapsed() > HEARTBEAT {
+                beaten.set(Instant::now());
+                draft.show_life();
+            }
+            interrupt()
+        };
+        let filled = reserve(expected_bytes).and_then(|()| {
+            fill(&beating, &mut |piece| {
+                written += piece.len() as u64;
+                reserve(written)?;
+                hasher.update(piece);
+                (&*file).write_all(piece).map_err(|cause| root.failure(cause))
+            })
+        });
+        match filled {
+            Err(error) if error.kind == Kind::NoRoom => return Ok(Outcome::NoRoom),
+            filled => filled?,
+        }
+        let published = draft.publish(written, hasher.digest128(), root.is_shared, job);
+        published.map(Outcome::Got).map_err(|cause| root.failure(cause))
+    }
+
+    /// Removes another's draft once its owner is dead or has stalled.
+    fn watch(&self, root: &Root, directory: &Directory, name: Name) {
+        let Some(draft) = Entry::find(directory, &name.draft()) else { return };
+        let now = Instant::now();
+        let mut watched = locked(self.watched.get());
+        let fresh = || Watch { modified: draft.modified, since: now, looked: now };
+        let watch = watched.entry(name).or_insert_with(fresh);
+        if watch.modified != draft.modified {
+            *watch = fresh();
+        }
+        watch.looked = now;
+        let has_stalled = now - watch.since > PATIENCE[usize::from(root.is_shared)].1;
+        drop(watched);
+        if !draft.remove_if_unused(directory, root.is_shared) && has_stalled {
+            let _ = directory.unlink(&draft.name);
+        }
+    }
+
+    /// Makes room for a draft that already has its size, or fails.
+    fn admit(&self, root: &Root, bytes: u64) -> Result<()> {
+        let mut credit = locked(self.credit_bytes.get());
+        if let Some(left) = credit.checked_sub(bytes) {
+            *credit = left;
+            return Ok(());
+        }
+        let mut counts = vec![self.count(root)?];
+        counts[0].check_fits(bytes)?;
+        let limit = counts[0].limit.min(self.limit_bytes.unwrap_or(u64::MAX));
+        let grant = limit / CREDIT_SHARE;
+        let target = |limit: u64| if bytes < grant { limit - limit / SLACK_SHARE } else { limit };
+        let mut fits = true;
+        if let Some(own_limit) = self.limit_bytes {
+            for other in self.roots().filter(|&other| other != root) {
+                counts.push(self.count(other)?);
+            }
+            let is_own = |entry: &Entry| self.places.iter().any(|&(place, _)| place == entry.place);
+            fits = evict(&mut counts, is_own, target(own_limit));
+        }
+        let root_target = target(counts[0].limit);
+        if !(fits && evict(&mut counts[..1], |_| true, root_target)) {
+            return Err(Error::new(Kind::NoRoom, "the cache is full of files that are in use"));
+        }
+        *credit = grant.saturating_sub(bytes);
+        Ok(())
+    }
+
+    fn count<'a>(&self, root: &'a Root) -> Result<Count<'a>> {
+        let directory = root.open()?;
+        let count = || {
+            let mut entries = Entry::list(&directory)?;
+            entries.retain(|e| !(e.is_draft && e.remove_if_unused(&directory, root.is_shared)));
+            let taken = entries.iter().map(|entry| entry.taken_bytes).sum();
+            io::Result::Ok((entries, root.limit(&directory, taken, self.limit_bytes)?))
+        };
+        let (entries, limit) = count().map_err(|cause| root.failure(cause))?;
+        Ok(Count { root, directory, entries, limit })
+    }
+
+    /// Each once.
+    fn roots(&self) -> impl Iterator<Item = &Root> {
+        let all = || self.places.iter().map(|(_, root)| root);
+        all().enumerate().filter(move |&(at, root)| !all().take(at).any(|r| r == root)).map(|e| e.1)
+    }
+
+    fn root_of(&self, name: Name) -> &Root {
+        let found = self.places.iter().find(|&&(place, _)| place == name.place);
+        &found.expect("a name is of one of the dataset's places").1
+    }
+}
+
+/// A directory's files, and what they may take.
+struct Count<'a> {
+    root: &'a Root,
+    directory: Directory,
+    entries: Vec<Entry>,
+    limit: u64,
+}
+
+impl Count<'_> {
+    fn check_fits(&self, bytes: u64) -> Result<()> {
+        if bytes <= self.limit {
+            return Ok(());
+        }
+        let (limit, bytes) = (size(self.limit), size(bytes));
+        let problem = format!("its disk is too full: the cache may take {limit} and needs {bytes}");
+        Err(self.root.failure(io::Error::other(problem)))
+    }
+}
+
+/// Removes the least recently used of the chosen files until the rest fit, if they can.
+fn evict(counts: &mut [Count], is_chosen: impl Fn(&Entry) -> bool, most_bytes: u64) -> bool {
+    let mut chosen = Vec::new();
+    for Count { root, directory, entries, .. } in counts {
+        let entries = entries.iter_mut().filter(|entry| is_chosen(entry));
+        chosen.extend(entries.map(|entry| (entry, &*directory, root.is_shared)));
+    }
+    chosen.sort_by_key(|(entry, ..)| entry.used);
+    let mut total: u64 = chosen.iter().map(|(entry, ..)| entry.bytes).sum();
+    for (entry, directory, is_shared) in chosen {
+        if total > most_bytes && !entry.is_draft && entry.remove_if_unused(directory, is_shared) {
+            total -= std::mem::take(&mut entry.bytes);
+        }
+    }
+    total <= most_bytes
+}

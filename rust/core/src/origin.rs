@@ -1,0 +1,217 @@
+//! Where one stream is stored, and the guard against reading two versions of it.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use crate::cache::{Cache, Name, Root};
+use crate::error::{Error, Interrupt, Kind, Result};
+use crate::format::{FileInfo, ShardInfo};
+use crate::pool::Outcome;
+use crate::region::roots;
+use crate::source::{Directory, Source, SourceFile, Version};
+use crate::sys::fork::PerProcess;
+use crate::sys::{SECOND, locked, nonce};
+
+const MAX_INDEX_BYTES: u64 = 2 << 30;
+const INDEX_POLL: Duration = Duration::from_millis(5);
+
+/// What the user says of a stream.
+pub struct Place {
+    pub source: Arc<dyn Source>,
+    /// The directory to keep the cache in, and the split's directory there.
+    pub local: Option<(PathBuf, PathBuf)>,
+    /// From the process that built the dataset.
+    pub stamp: Option<Stamp>,
+}
+
+/// Which version of a stream a dataset was built on.
+#[derive(Clone, Copy)]
+pub struct Stamp {
+    pub index_hash: u64,
+    pub index_write_tag: u64,
+    pub index_modified: i64,
+    /// By the source's clock.
+    pub built: i64,
+    pub nonce: u64,
+}
+
+/// Whether shards are read through the cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Staging {
+    Never,
+    /// As far as there is room.
+    Preferred,
+    Always,
+}
+
+impl Place {
+    pub fn staging(&self) -> Result<(Staging, Option<Root>)> {
+        if !self.source.is_mounted() || self.local.is_some() {
+            let root = Root::new(self.local.as_ref().map(|(root, _)| &**root))?;
+            return Ok((Staging::Always, Some(root)));
+        }
+        let root = roots::is_network(self.source.root()).then(|| Root::new(None).ok()).flatten();
+        let root = root.filter(|root| !root.is_shared);
+        Ok((if root.is_some() { Staging::Preferred } else { Staging::Never }, root))
+    }
+}
+
+/// The file that holds a shard.
+#[derive(Clone)]
+pub struct Stored {
+    pub file: SourceFile,
+    pub is_compressed: bool,
+}
+
+pub struct Origin {
+    pub source: Arc<dyn Source>,
+    pub staging: Staging,
+    /// Where the user may have put a copy of the shards.
+    pub mirror: Option<Arc<dyn Source>>,
+    pub stamp: Stamp,
+    index: SourceFile,
+    index_hash: u64,
+    /// Of each guarded shard, when this process first saw it.
+    write_tags: PerProcess<Mutex<FxHashMap<u32, u64>>>,
+}
+
+impl Origin {
+    /// Also gives what `parse` makes of the index.
+    pub fn open<T>(
+        place: &Place,
+        staging: Staging,
+        cache: Option<&Cache>,
+        index_name: &str,
+        interrupt: Interrupt,
+        parse: impl Fn(&mut dyn Read) -> Result<T>,
+    ) -> Result<(Self, T)> {
+        let index = find_index(&place.source, index_name, interrupt)?;
+        let cache = cache.filter(|_| !place.source.is_mounted() && !index.version.is_vague);
+        let (parsed, index_hash) = read_index(&index, cache, interrupt, parse)?;
+        let Version { write_tag, modified, seen, .. } = index.version;
+        let stamp = place.stamp.unwrap_or(Stamp {
+            index_hash,
+            index_write_tag: write_tag,
+            index_modified: modified,
+            built: seen.max(modified),
+            nonce: nonce(),
+        });
+        let mirror = place.local.as_ref().map(|(_, path)| Arc::new(Directory(path.clone())) as _);
+        let (source, write_tags) = (place.source.clone(), PerProcess::new());
+        Ok((Self { source, staging, mirror, stamp, index, index_hash, write_tags }, parsed))
+    }
+
+    /// Checks that the index is still the one that the dataset was built on.
+    pub fn check_unchanged(&self, lacks_hashes: bool, interrupt: Interrupt) -> Result<()> {
+        let index = find_index(&self.source, &self.index.name, interrupt)?;
+        if lacks_hashes && self.staging != Staging::Never {
+            self.check_not_rewritten(&index)?;
+        }
+        let is_same = self.index_hash == self.stamp.index_hash
+            && (index.version.tag == self.index.version.tag && !self.index.version.is_vague
+                || index.read_hashing(interrupt, |_| Ok(()))?.1 == self.index_hash);
+        if is_same { Ok(()) } else { Err(Error::changed(&index.path)) }
+    }
+
+    /// Looks up the shards together. A staged shard whose content no hash will vouch for must be
+    /// as it was when the dataset was built.
+    pub fn find_all(
+        &self,
+        shards: &[(u32, ShardInfo)],
+        will_hash: bool,
+        interrupt: Interrupt,
+    ) -> Vec<Result<Stored>> {
+        let is_guarded = |info: &ShardInfo| {
+            self.staging != Staging::Never && !(will_hash && info.stored().hash.is_some())
+        };
+        let mut names: Vec<_> = shards.iter().map(|(_, info)| info.stored().name).collect();
+        names.extend(shards.iter().any(|(_, info)| is_guarded(info)).then_some(&*self.index.name));
+        let mut files = SourceFile::find_all(&self.source, &names, interrupt);
+        let index = files.drain(shards.len()..).next();
+        let index = index.map_or(Ok(()), |index| self.check_not_rewritten(&index?));
+        let check = |(file, &(number, info)): (Result<SourceFile>, &(u32, ShardInfo))| {
+            if is_guarded(&info) {
+                index.clone()?;
+            }
+            let (file, is_compressed) = match file {
+                // MosaicML's caches keep only the decompressed file. Beside the original it may
+                // be stale.
+                Err(error) if error.kind == Kind::NotFound && info.compressed.is_some() => {
+                    let raw = SourceFile::find(&self.source, info.raw.name, interrupt);
+                    (raw.and_then(|raw| raw.listed_as(info.raw)).map_err(|_| error)?, false)
+                }
+                file => (file?, info.compressed.is_some()),
+            };
+            if is_guarded(&info) {
+                self.check_as_built(number, &file)?;
+            }
+            let listed = if is_compressed { info.stored() } else { info.raw };
+            Ok(Stored { file: file.listed_as(listed)?, is_compressed })
+        };
+        files.into_iter().zip(shards).map(check).collect()
+    }
+
+    fn check_not_rewritten(&self, index: &SourceFile) -> Result<()> {
+        let (Version { write_tag, modified, .. }, stamp) = (&index.version, &self.stamp);
+        // The new index of other shards can have the same bytes.
+        let is_newer = *modified != stamp.index_modified && *modified >= stamp.built;
+        match *write_tag != stamp.index_write_tag || is_newer {
+            true => Err(Error::changed(&index.path)),
+            false => Ok(()),
+        }
+    }
+
+    fn check_as_built(&self, number: u32, file: &SourceFile) -> Result<()> {
+        let Version { write_tag, modified, seen, .. } = file.version;
+        let first = *locked(self.write_tags.get()).entry(number).or_insert(write_tag);
+        // A time in the future comes from a wrong clock, and says nothing.
+        match first != write_tag || (self.stamp.built < modified && modified <= seen + SECOND) {
+            true => Err(Error::changed(&file.path)),
+            false => Ok(()),
+        }
+    }
+}
+
+fn find_index(source: &Arc<dyn Source>, name: &str, interrupt: Interrupt) -> Result<SourceFile> {
+    let index = SourceFile::find(source, name, interrupt)?;
+    if index.version.bytes > MAX_INDEX_BYTES {
+        let path = index.path.display();
+        return Err(Error::config(format_args!("{path} is above the limit of 2 GiB for an index")));
+    }
+    Ok(index)
+}
+
+/// Through the cache if it has room, so that a node downloads the index once.
+fn read_index<T>(
+    index: &SourceFile,
+    cache: Option<&Cache>,
+    interrupt: Interrupt,
+    parse: impl Fn(&mut dyn Read) -> Result<T>,
+) -> Result<(T, u64)> {
+    let name = Name { place: index.source.identity(), key: index.identity() };
+    let bytes = index.version.bytes;
+    let info = FileInfo { name: &index.name, bytes, hash: None };
+    while let Some(cache) = cache.filter(|_| bytes > 0) {
+        let copy = cache.open_or_fill(name, bytes, None, interrupt, |interrupt, sink| {
+            index.decode(info, None, bytes, interrupt, sink)
+        });
+        match copy? {
+            Outcome::Got(copy) => match index.read_hashing_from(&mut copy.reader(), &parse) {
+                Ok(parsed) if copy.is_intact() => return Ok(parsed),
+                // It may have been damaged on its way, and must not stay.
+                _ => {
+                    cache.discard(name);
+                    break;
+                }
+            },
+            Outcome::Later => std::thread::sleep(INDEX_POLL),
+            Outcome::NoRoom => break,
+        }
+        Error::check(interrupt)?;
+    }
+    index.read_hashing(interrupt, parse)
+}

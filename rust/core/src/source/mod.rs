@@ -1,0 +1,70 @@
+//! Where a dataset's files come from.
+
+mod directory;
+mod file;
+pub mod remote;
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use directory::Directory;
+pub use file::SourceFile;
+
+use crate::error::{Interrupt, Result};
+
+/// Differs whenever a file has been replaced or written to.
+#[derive(Clone, Debug)]
+pub struct Version {
+    pub bytes: u64,
+    pub tag: u128,
+    /// Unlike the tag, it stays when only the file's mode or links change.
+    pub write_tag: u64,
+    /// Whether a later content could have the same tag.
+    pub is_vague: bool,
+    /// Nanoseconds since 1970, by the source's clock. 0 if it does not say.
+    pub modified: i64,
+    pub seen: i64,
+    pub has_ranges: bool,
+    handle: Handle,
+}
+
+/// What makes sure that a read gets this version.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Handle {
+    Inode(u64),
+    Etag(Option<Arc<str>>),
+}
+
+/// A directory of files. Names are relative to it, and never lead outside.
+pub trait Source: Send + Sync {
+    /// What messages call it. It holds no secret.
+    fn root(&self) -> &Path;
+
+    /// Differs between sources that could hold different files.
+    fn identity(&self) -> u64;
+
+    /// Whether its files can be mapped.
+    fn is_mounted(&self) -> bool;
+
+    /// Whether single samples are worth asking for, ahead of their shards.
+    fn takes_small_reads(&self) -> bool {
+        true
+    }
+
+    fn find(&self, names: &[&str], interrupt: Interrupt) -> Vec<Result<Version>>;
+
+    /// All of the file. An `io::Error` may wrap an [`Error`](crate::Error).
+    fn open<'a>(
+        &'a self,
+        file: &'a SourceFile,
+        interrupt: Interrupt<'a>,
+    ) -> Result<Box<dyn Read + 'a>>;
+
+    fn read_ranges(
+        &self,
+        ranges: &[(&SourceFile, Range<u64>)],
+        interrupt: Interrupt,
+    ) -> Result<Vec<Vec<u8>>>;
+}

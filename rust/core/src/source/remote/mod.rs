@@ -1,0 +1,169 @@
+//! A prefix in an object store, or a directory on a web server.
+
+mod client;
+mod credentials;
+mod download;
+mod exchange;
+mod runtime;
+mod stores;
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path as Key;
+use object_store::{ObjectStore, ObjectStoreExt, PutPayload};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use client::Object;
+use download::Download;
+use runtime::Connection;
+pub use stores::{Endpoint, Service};
+
+use super::{Handle, Source, SourceFile, Version};
+use crate::error::{Error, Interrupt, Kind, Result};
+use crate::sys::fork::PerProcess;
+use crate::sys::{SECOND, nanoseconds};
+
+const SMALL_REQUESTS_AT_ONCE: usize = 64;
+
+pub struct Remote {
+    endpoint: Endpoint,
+    prefix: String,
+    root: PathBuf,
+    identity: u64,
+    connection: PerProcess<OnceLock<Arc<Connection>>>,
+}
+
+impl Remote {
+    /// `root` and `server` hold no secret, and together they identify the place.
+    pub fn new(endpoint: Endpoint, prefix: String, root: String, server: &str) -> Self {
+        let identity = xxh3_64(format!("{server}\0{root}").as_bytes());
+        Self { endpoint, prefix, root: root.into(), identity, connection: PerProcess::new() }
+    }
+
+    /// Every name below the prefix.
+    pub fn list(&self, interrupt: Interrupt) -> Result<Vec<String>> {
+        let (connection, object) = (self.connection()?, self.object("list", "")?);
+        let list = |store: Arc<dyn ObjectStore>| store.list(Some(&object.key)).try_collect();
+        let (found, _): (Vec<_>, _) =
+            connection.wait(connection.client.request(&object, list), interrupt)??;
+        let name = |key: &Key| {
+            let parts: Vec<_> = key.prefix_match(&object.key)?.collect();
+            Some(parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>().join("/"))
+        };
+        let names = found.iter().filter_map(|meta| name(&meta.location));
+        Ok(names.filter(|name| !name.is_empty()).collect())
+    }
+
+    pub fn put(&self, name: &str, content: Vec<u8>, interrupt: Interrupt) -> Result<()> {
+        let (connection, object) = (self.connection()?, self.object("write", name)?);
+        let (key, payload) = (&object.key, &PutPayload::from(content));
+        let put =
+            |store: Arc<dyn ObjectStore>| async move { store.put(key, payload.clone()).await };
+        connection.wait(connection.client.request(&object, put), interrupt)?.map(drop)
+    }
+
+    pub fn delete(&self, name: &str, interrupt: Interrupt) -> Result<()> {
+        let (connection, object) = (self.connection()?, self.object("delete", name)?);
+        let key = &object.key;
+        let delete = |store: Arc<dyn ObjectStore>| async move { store.delete(key).await };
+        match connection.wait(connection.client.request(&object, delete), interrupt)? {
+            Err(error) if error.kind != Kind::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn connection(&self) -> Result<&Arc<Connection>> {
+        let slot = self.connection.get();
+        match slot.get() {
+            Some(connection) => Ok(connection),
+            None => Connection::to(&self.endpoint).map(|made| slot.get_or_init(|| made)),
+        }
+    }
+
+    fn object(&self, action: &'static str, name: &str) -> Result<Object> {
+        let parts = Path::new(name).components().filter(|part| *part != Component::CurDir);
+        let inner: PathBuf = parts.collect();
+        let path = self.root.join(&inner);
+        match Key::parse(Path::new(&self.prefix).join(inner).to_string_lossy()) {
+            Ok(key) => Ok(Object { action, key, path }),
+            Err(_) => Err(Error::config(format_args!("{path:?} is not a valid object name"))),
+        }
+    }
+
+    async fn version(&self, name: &str) -> Result<Version> {
+        let object = self.object("open", name)?;
+        let key = &object.key;
+        let head = |store: Arc<dyn ObjectStore>| async move { store.head(key).await };
+        let (meta, answer) = self.connection()?.client.request(&object, head).await?;
+        let modified = nanoseconds(meta.last_modified.timestamp(), 0);
+        // A date has whole seconds, so the file can change again under the same one.
+        let is_settled = modified != 0 && answer.date - modified >= 2 * SECOND;
+        let etag = download::etag_of(&meta);
+        // A web server makes its ETags from that date.
+        let is_web = self.endpoint.service == Service::Http;
+        let validator = etag.map(String::from).unwrap_or_else(|| modified.to_string());
+        let tag = xxh3_128(format!("{}\0{validator}", meta.size).as_bytes());
+        Ok(Version {
+            bytes: meta.size,
+            tag,
+            write_tag: tag as u64,
+            is_vague: !is_settled && (etag.is_none() || is_web && modified != 0),
+            modified,
+            seen: answer.date,
+            has_ranges: answer.accepts_ranges || !is_web,
+            handle: Handle::Etag(etag.map(Into::into)),
+        })
+    }
+}
+
+impl Source for Remote {
+    fn root(&self) -> &Path {
+        &self.root
+    }
+
+    fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    fn is_mounted(&self) -> bool {
+        false
+    }
+
+    fn takes_small_reads(&self) -> bool {
+        self.endpoint.takes_small_reads
+    }
+
+    fn find(&self, names: &[&str], interrupt: Interrupt) -> Vec<Result<Version>> {
+        let versions = stream::iter(names).map(|name| self.version(name));
+        let versions = versions.buffered(SMALL_REQUESTS_AT_ONCE).collect();
+        let found = self.connection().and_then(|connection| connection.wait(versions, interrupt));
+        found.unwrap_or_else(|error| vec![Err(error); names.len()])
+    }
+
+    fn open<'a>(
+        &'a self,
+        file: &'a SourceFile,
+        interrupt: Interrupt<'a>,
+    ) -> Result<Box<dyn Read + 'a>> {
+        let object = self.object("read", &file.name)?;
+        Ok(Box::new(Download::new(self.connection()?, object, &file.version, interrupt)))
+    }
+
+    fn read_ranges(
+        &self,
+        ranges: &[(&SourceFile, Range<u64>)],
+        interrupt: Interrupt,
+    ) -> Result<Vec<Vec<u8>>> {
+        let connection = self.connection()?;
+        let read = async |(file, range): &(&SourceFile, Range<u64>)| {
+            let object = self.object("read", &file.name)?;
+            download::range(&connection.client, &object, &file.version, range.clone()).await
+        };
+        let reads = stream::iter(ranges).map(read).buffered(SMALL_REQUESTS_AT_ONCE);
+        connection.wait(reads.try_collect(), interrupt)?
+    }
+}
