@@ -15,7 +15,7 @@ import boto3
 import pytest
 from botocore.config import Config
 from contenders import Contender, contenders
-from object_store import serving
+from object_store import KEY, SECRET, serving
 from waits import in_new_process
 from workloads import DATA, SEQUENCE_LEN, TOKENS
 
@@ -49,8 +49,9 @@ def _epoch(contender: Contender, source, environment):
 
 def _bare(directory, environment, streams, is_stored):
     """Bytes per second of whole GETs that do nothing else."""
-    os.environ.update(environment)
-    client = boto3.client("s3", config=Config(signature_version="s3v4"))
+    endpoint = environment["AWS_ENDPOINT_URL"]
+    session = boto3.Session(KEY, SECRET, region_name="us-east-1")
+    client = session.client("s3", endpoint_url=endpoint, config=Config(signature_version="s3v4"))
     sign = partial(client.generate_presigned_url, "get_object")
     files = sorted(directory.iterdir())
     urls = [urlsplit(sign({"Bucket": directory.name, "Key": file.name})) for file in files]
@@ -97,9 +98,9 @@ def server(request):
 def test_bare_downloads(report, server):
     case, environment = server
     directory = TOKENS.directory("mds")
-    in_new_process(_bare, directory, environment, 2, False)
+    _bare(directory, environment, 2, False)
     for is_stored, title in [(False, "bare, discarded"), (True, "bare, to files")]:
-        measure = partial(in_new_process, _bare, directory, environment)
+        measure = partial(_bare, directory, environment)
         medians = [
             statistics.median(measure(streams, is_stored) for _ in range(ROUNDS))
             for streams in (2, 8)
@@ -112,7 +113,7 @@ def test_cold_s3(report, server, contender):
     case, environment = server
     directory = TOKENS.directory(contender.layout)
     # The server's files and ETags are warm.
-    in_new_process(_bare, directory, environment, 2, False)
+    _bare(directory, environment, 2, False)
     _measure(report, case, contender, os.sync, f"s3://{directory.name}", environment)
 
 

@@ -71,6 +71,14 @@ def _write_mds(workload, out):
             writer.write(sample)
 
 
+def _write_small_shards(workload, out):
+    from shmstream import MDSWriter
+
+    with MDSWriter(out=out, columns=workload.columns, size_limit="1mb") as writer:
+        for sample in workload.generate():
+            writer.write(sample)
+
+
 def _write_chunks(samples, out, **options):
     from litdata.streaming.writer import BinaryWriter
 
@@ -104,6 +112,7 @@ def _write_litdata_tokens(workload, out):
 
 _WRITERS = {
     "mds": _write_mds,
+    "mds-1mb": _write_small_shards,
     "litdata": _write_litdata,
     "litdata-arrow": _write_litdata_arrow,
     "litdata-tokens": _write_litdata_tokens,

@@ -77,7 +77,7 @@ def test_downloads_run_ahead_in_the_order_of_need(store, upload):
     time.sleep(0.2)
     ahead = sorted(int(request.path.split("/")[3]) for request in store.shard_reads())
     assert ahead == list(range(len(ahead)))
-    assert len(ahead) < 12
+    assert len(ahead) < 20
 
 
 @pytest.mark.filterwarnings("ignore:the cache may take")
@@ -87,7 +87,7 @@ def test_streaming_ten_times_the_limit(store, many, many_shards, cache_dir, work
     dataset = StreamingDataset(many, cache_limit=shards * SHARD_BYTES, **LANES)
     # In step, as the ranks of a training run are.
     options = {"num_workers": workers, "prefetch_factor": 1}
-    loader = DataLoader(dataset, 64, **options) if workers else StreamingDataLoader(dataset, 64)
+    loader = DataLoader(dataset, 32, **options) if workers else StreamingDataLoader(dataset, 32)
     with watching_disk(cache_dir) as peaks:
         seen = ids(loader)
     assert seen == read(many_shards, num_canonical_nodes=4)
@@ -252,8 +252,12 @@ def test_a_copy_in_local_is_used_if_its_hash_is_right(store, upload, bucket, tmp
     upload(name="d/train")
     shutil.copytree(bucket / "d", tmp_path / "local")
     flip_a_byte(tmp_path / "local/train/3/shard.00000.mds")
-    assert read("s3://bucket/d", local=tmp_path / "local", split="train") == read(bucket / "d/train")
-    assert [request.path for request in store.shard_reads()] == ["/bucket/d/train/3/shard.00000.mds"]
+    assert read("s3://bucket/d", local=tmp_path / "local", split="train") == read(
+        bucket / "d/train"
+    )
+    assert [request.path for request in store.shard_reads()] == [
+        "/bucket/d/train/3/shard.00000.mds"
+    ]
 
 
 def test_a_path_is_copied_only_into_a_local_of_its_own(plain, tmp_path, cache_dir):

@@ -79,6 +79,8 @@ def test_a_stalled_answer_is_retried_and_at_last_named(store, upload, bucket, st
     stalls.append(None)
     with pytest.raises(errors.UnreachableError, match=r"d/3/shard\.00000\.mds.*timed out"):
         read(url, local=bucket / "cache", download_timeout=1, download_retry=0)
+    # Two for the first read, and not one for every batch that needs the shard.
+    assert sum(is_for(request, 3) for request in store.requests) <= 6
 
 
 def test_a_slow_download_is_not_cut_off_or_taken_over(store, upload):
@@ -117,7 +119,9 @@ def test_ctrl_c_ends_a_wait_for_the_store(store, upload, start, cache_dir, momen
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_a_flipped_byte_heals_once_and_fails_if_it_stays(store, upload, bucket, compression):
     url, flips = upload(compression=compression), [1]
-    store.meddle = lambda r, answer: answer.flip() if is_for(r, 5) and flips and flips.pop() else None
+    store.meddle = lambda r, answer: (
+        answer.flip() if is_for(r, 5) and flips and flips.pop() else None
+    )
     assert read(url) == read(bucket / "d")
     store.meddle = lambda request, answer: answer.flip() if is_for(request, 5) else None
     store.requests.clear()
@@ -128,7 +132,9 @@ def test_a_flipped_byte_heals_once_and_fails_if_it_stays(store, upload, bucket, 
 
 def test_a_damaged_index_is_not_kept(store, upload):
     url, flips = upload(), [1]
-    store.meddle = lambda r, answer: answer.flip() if answer.body and flips and flips.pop() else None
+    store.meddle = lambda r, answer: (
+        answer.flip() if answer.body and flips and flips.pop() else None
+    )
     assert len(read(url)) == len(read(url)) == 400
 
 
@@ -157,7 +163,9 @@ def test_decompression_stops_at_the_declared_size(upload, bucket, cache_dir):
     assert all(path.stat().st_size < 2000 for path in cached(cache_dir))
 
 
-@pytest.mark.parametrize("name", ["../e/0/shard.00000.mds", "/bucket/e/x", "", "%2e%2e/e/x", "a\nb"])
+@pytest.mark.parametrize(
+    "name", ["../e/0/shard.00000.mds", "/bucket/e/x", "", "%2e%2e/e/x", "a\nb"]
+)
 def test_a_name_in_the_index_reaches_nothing_outside(store, upload, bucket, name):
     upload(20)
     edit_index(bucket / "d", lambda shards: shards[0]["raw_data"].update(basename=name))

@@ -151,7 +151,13 @@ def test_the_hub_redirects_and_its_token_stays_with_it(serve, tmp_path, monkeypa
         ("gs://bucket/d", "base_url", {}, {"GCS_KEY": "dummy", "GCS_SECRET": "dummy"}, "AWS4"),
         ("az://bucket/d", "endpoint", {"account_name": "me", "account_key": "ZHVtbXk="}, {}, "Sh"),
         *[
-            (url, "endpoint", {}, variables | {"AZURE_ACCOUNT_ACCESS_KEY": "ZHVtbXk="}, "SharedKey me")
+            (
+                url,
+                "endpoint",
+                {},
+                variables | {"AZURE_ACCOUNT_ACCESS_KEY": "ZHVtbXk="},
+                "SharedKey me",
+            )
             for url, variables in [
                 ("azure://bucket/d", {"AZURE_ACCOUNT_NAME": "me"}),
                 ("azure://me/bucket/d", {"AZURE_ACCOUNT_NAME": "me"}),
@@ -171,7 +177,9 @@ def test_google_and_azure_against_a_stand_in(
         account = dict.fromkeys(("private_key", "private_key_id", "client_email"), "")
         options = {"service_account_key": json.dumps(account | {"disable_oauth": True})}
     assert read(url, storage_options=options | {endpoint: store.url}) == read(bucket / "d")
-    assert all(r.headers.get("authorization", "").startswith(signature or "") for r in store.requests)
+    assert all(
+        r.headers.get("authorization", "").startswith(signature or "") for r in store.requests
+    )
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -196,7 +204,9 @@ def test_four_ranks_and_thirty_streams_fetch_each_index_once(store, upload, cach
     streams = [Stream(remote=upload(4, 2, name=str(n), first=4 * n)) for n in range(30)]
     ranks = [StreamingDataset(streams=streams, rank=rank, world_size=4) for rank in range(4)]
     assert sorted(sample["id"] for rank in ranks for sample in rank) == list(range(120))
-    assert sum(request.method == "GET" for request in store.requests) == len(cached(cache_dir)) == 90
+    assert (
+        sum(request.method == "GET" for request in store.requests) == len(cached(cache_dir)) == 90
+    )
 
 
 def test_no_thread_or_descriptor_is_left(upload, bucket, run):

@@ -53,7 +53,9 @@ class Output:
 def writable(url: Url) -> _native.Bucket:
     address = url.address()
     if address.service == "http":
-        raise ConfigError(f"{url} can only be read: write to S3, Google Cloud, Azure or a directory")
+        raise ConfigError(
+            f"{url} can only be read: write to S3, Google Cloud, Azure or a directory"
+        )
     if address.service == "s3" and (acl := os.environ.get("S3_CANNED_ACL")):
         address.headers.append(("x-amz-acl", acl))
     return _native.Bucket(address)

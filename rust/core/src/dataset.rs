@@ -109,10 +109,12 @@ impl Dataset {
         let plan = Plan::new(order, share);
         let following =
             following.map(|next| Plan::new(Order::new(next), Share { skipped: 0, ..share }));
+        let readers = ranks_on_node * share.workers;
         let chunk_len = match output {
             Output::Batches { .. } => share.batch_size,
             // Each chunk draws its whole step, so a large batch is cut into few.
             _ => (CHUNK_BYTES / self.catalog.mean_sample_bytes())
+                .min(store.most_ahead(readers))
                 .clamp(1, MAX_CHUNK_LEN.max(share.batch_size)),
         };
         let samples = match output {
@@ -123,7 +125,6 @@ impl Dataset {
             Output::Ids => Arc::default(),
             _ => self.projection.clone(),
         };
-        let readers = ranks_on_node * share.workers;
         let feed = Feed::new(store, projection, plan, following, chunk_len, samples, readers);
         Ok((feed, (shortfall.needed_bytes / 2 > room.bytes).then_some(shortfall)))
     }

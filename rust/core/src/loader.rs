@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_128;
@@ -32,13 +33,14 @@ pub struct Want {
     pub number: u32,
     /// What to cache of it, if not all.
     pub choice: Option<Arc<Choice>>,
+    pub since: Instant,
     /// Looked up once, so that waiting puts no load on a server.
     stored: OnceCell<Stored>,
 }
 
 impl Want {
     pub fn new(number: u32, choice: Option<Arc<Choice>>) -> Self {
-        Self { number, choice, stored: OnceCell::new() }
+        Self { number, choice, since: Instant::now(), stored: OnceCell::new() }
     }
 
     pub fn found_as(self, stored: Stored) -> Self {

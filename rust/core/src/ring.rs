@@ -184,6 +184,7 @@ impl<T: Target> Ring<T> {
             shared.wake_thread(state, 1);
         } else {
             state.is_consumer_asleep = true;
+            shared.feed.note_wait(state.front);
             if shared.has_work_for_idle_thread(&state, 1) {
                 shared.work_arrived.notify_one();
             }

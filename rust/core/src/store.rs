@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Condvar, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -39,6 +39,8 @@ struct State {
     /// Every shard and extract that something in this process holds.
     open: FxHashMap<u32, SmallVec<[Weak<Shard>; 1]>>,
     loading: FxHashSet<u32>,
+    /// So that all who waited for a download do not each go through its retries.
+    failed: FxHashMap<u32, (Instant, Error)>,
     warm: Kept,
     /// Decoded shards that indexing has used, so that it need not map one for every sample.
     indexed: Kept,
@@ -208,6 +210,19 @@ impl Store {
         *locked(&self.cache_room_bytes).get_or_insert_with(measure)
     }
 
+    /// A reader's share of that, in samples.
+    pub fn room_len(&self, readers: u64) -> u64 {
+        match self.cache_room_bytes() {
+            0 => u64::MAX,
+            bytes => bytes / self.catalog.mean_sample_bytes() / readers,
+        }
+    }
+
+    /// The samples that a reader can gather ahead without crowding the cache.
+    pub fn most_ahead(&self, readers: u64) -> u64 {
+        self.room_len(readers) / 64
+    }
+
     fn attempt(
         &self,
         want: &Want,
@@ -224,12 +239,20 @@ impl Store {
             let mut state = locked(&self.state);
             if let Some(shard) = state.find(number, suits) {
                 return Ok(Outcome::Got(shard));
+            } else if let Some((_, error)) = state.failed.get(&number).filter(|f| f.0 > want.since)
+            {
+                return Err(error.clone());
             } else if !state.loading.insert(number) {
                 return Ok(Outcome::Later);
             }
             Loading { store: self, number, is_news: false }
         };
-        let shard = match self.loader.load(want, effort, interrupt)? {
+        let loaded = self.loader.load(want, effort, interrupt).inspect_err(|error| {
+            if error.kind != Kind::Interrupted {
+                locked(&self.state).failed.insert(number, (Instant::now(), error.clone()));
+            }
+        });
+        let shard = match loaded? {
             Outcome::Got(shard) if shard.residence == Residence::Private => {
                 demand.reduce(place, shard)
             }

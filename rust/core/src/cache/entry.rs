@@ -2,6 +2,7 @@
 //!
 //! A draft's name is the claim to fill it. A shared lock pins a file, where there are locks.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -62,13 +63,12 @@ pub struct Entry {
 
 impl Entry {
     pub fn list(directory: &Directory) -> io::Result<Vec<Self>> {
-        let names = directory.names()?;
-        // A draft may have been finished since it was listed.
-        let find = |name: &String| {
-            Self::find(directory, name)
-                .or_else(|| Self::find(directory, name.strip_suffix(DRAFT_SUFFIX)?))
-        };
-        Ok(names.iter().filter_map(find).collect())
+        // One listing can miss a draft that is being finished, under both of its names.
+        let names = [directory.names()?, directory.names()?].concat();
+        let finished = names.iter().filter_map(|name| name.strip_suffix(DRAFT_SUFFIX));
+        let names: BTreeSet<_> = names.iter().map(String::as_str).chain(finished).collect();
+        // Backwards, which looks at each draft before the name that it moves to.
+        Ok(names.into_iter().rev().filter_map(|name| Self::find(directory, name)).collect())
     }
 
     pub fn find(directory: &Directory, name: &str) -> Option<Self> {

@@ -4,7 +4,7 @@
 //! sample is compared with its shard once that has arrived, and so is under the shard's hash.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -21,6 +21,8 @@ use crate::sys::locked;
 
 /// For a rank.
 const SAMPLES_PER_SECOND: f64 = 200.0;
+/// A reader that has waited for this many chunks is too fast to be served so.
+const MAX_WAITS: u64 = 4;
 const MAX_SAMPLES_AT_ONCE: usize = 1024;
 /// A request costs about as much as downloading this.
 const REQUEST_BYTES: u64 = 256 << 10;
@@ -32,6 +34,9 @@ const GAP_BYTES: u64 = 32 << 10;
 pub struct Early {
     started: Instant,
     has_read: AtomicBool,
+    waits: AtomicU64,
+    /// The chunk after the last that was waited for.
+    waited_to: AtomicU64,
     found: Mutex<FxHashMap<u32, Stored>>,
     /// The index and hash of each sample that is yet to be compared.
     unconfirmed: Mutex<FxHashMap<Unit, Vec<(u32, u64)>>>,
@@ -39,12 +44,18 @@ pub struct Early {
 
 impl Default for Early {
     fn default() -> Self {
-        let (has_read, found, unconfirmed) = Default::default();
-        Self { started: Instant::now(), has_read, found, unconfirmed }
+        let (has_read, waits, waited_to, found, unconfirmed) = Default::default();
+        Self { started: Instant::now(), has_read, waits, waited_to, found, unconfirmed }
     }
 }
 
 impl Feed {
+    /// Says that the reader has to wait for the chunk.
+    pub fn note_wait(&self, chunk: u64) {
+        let is_new = self.early.waited_to.swap(chunk + 1, Relaxed) != chunk + 1;
+        self.early.waits.fetch_add(is_new.into(), Relaxed);
+    }
+
     /// Leaves the missing shards to the scouts, and fills in what it can before they arrive.
     pub(super) fn read_early(&self, needs: &mut Needs, interrupt: Interrupt) -> Result<()> {
         let mut places = self.worth_reading_early(needs);
@@ -116,6 +127,7 @@ impl Feed {
         let whole_bytes: u64 = places.iter().map(|&place| info(place).raw.bytes).sum();
         let cost = samples as u64 * (catalog.mean_sample_bytes() + 2 * REQUEST_BYTES);
         let is_worth = !catalog.hashes_raw_files
+            && self.early.waits.load(Relaxed) <= MAX_WAITS
             && samples <= MAX_SAMPLES_AT_ONCE
             && whole_bytes > cost + LEAST_SAVED_BYTES;
         if is_worth { places } else { Vec::new() }

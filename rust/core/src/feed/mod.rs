@@ -123,7 +123,7 @@ impl Feed {
 
     /// How many chunks ahead a reader can be without crowding the cache.
     pub fn most_depth(&self) -> u64 {
-        self.room_len().map_or(u64::MAX, |len| len / 64 / self.chunk_len)
+        self.store.most_ahead(self.readers_on_node) / self.chunk_len
     }
 
     /// Says that no chunk before `chunk` will be asked for again.
@@ -197,12 +197,6 @@ impl Feed {
         let choice = self.phases.choice(self.plan.order(), stream, unit);
         let samples = self.catalog().shard(unit.shard).samples as usize;
         Want::new(unit.shard, choice.filter(|choice| choice.indices.len() < samples))
-    }
-
-    /// This reader's share of the cache, in samples.
-    fn room_len(&self) -> Option<u64> {
-        let bytes = Some(self.store.cache_room_bytes()).filter(|&bytes| bytes > 0)?;
-        Some(bytes / self.catalog().mean_sample_bytes() / self.readers_on_node)
     }
 
     fn fill_from_held(&self, needs: &mut Needs) {

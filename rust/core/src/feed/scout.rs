@@ -26,8 +26,10 @@ const PROBES_PER_PERIOD: u64 = 16;
 const CLOSING_PERIODS: u64 = 8;
 /// Enough to meet nearly every shard of the first windows.
 const OPENING_LEN: u64 = 1024;
-/// The shards that a node's readers download at once, at least.
-const DOWNLOADS_ON_NODE: u64 = 8;
+/// What is downloaded at once for each CPU, and the most of one shard.
+const BYTES_IN_FLIGHT: u64 = 48 << 20;
+const SHARD_BYTES_IN_FLIGHT: u64 = 32 << 20;
+const MAX_DOWNLOADS: u64 = 16;
 
 /// The work that a feed's scouts share.
 #[derive(Default)]
@@ -74,7 +76,12 @@ impl Feed {
     /// How many threads should run [`Feed::scout`].
     pub fn scouts(&self, cpus: usize) -> usize {
         match self.catalog().cache {
-            Some(_) => cpus.max(DOWNLOADS_ON_NODE.div_ceil(self.readers_on_node).max(2) as usize),
+            Some(_) => {
+                let sizes = self.catalog().streams.iter().map(|s| s.listing.largest_raw_bytes);
+                let each = sizes.fold(1, u64::max).min(SHARD_BYTES_IN_FLIGHT);
+                let most = MAX_DOWNLOADS.div_ceil(self.readers_on_node);
+                ((cpus as u64 * BYTES_IN_FLIGHT / each).min(most) as usize).max(cpus).max(2)
+            }
             None if self.catalog().needs_pool() => cpus,
             None => 0,
         }
@@ -218,7 +225,7 @@ impl Feed {
     fn lead(&self) -> u64 {
         let scouts = self.errands.scouts.get().map_or(1, Vec::len) as u64;
         let periods = scouts.div_ceil(self.plan.order().lanes());
-        (self.plan.shard_period() * periods).min(self.room_len().map_or(u64::MAX, |len| len / 2))
+        (self.plan.shard_period() * periods).min(self.store.room_len(self.readers_on_node) / 2)
     }
 
     fn stride(&self) -> u64 {

@@ -1,0 +1,74 @@
+"""How much is downloaded in an epoch, with default shuffle settings."""
+
+import multiprocessing
+import os
+import tempfile
+import threading
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+from object_store import serving
+from torch.utils.data import DataLoader
+from waits import time_ranks
+from workloads import DATA, TOKENS
+
+from shmstream import StreamingDataLoader, StreamingDataset
+
+SHARD_BYTES = 1 << 20
+SAMPLES_PER_SHARD = 127
+WORKING_SET_SHARDS = 240
+
+
+def _loader(url, environment, caches, workers, cache_limit):
+    os.environ.update(environment)
+    warnings.filterwarnings("ignore", "the cache may take|This DataLoader")
+    if len(caches) > 1:
+        os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"] = "0", "1"
+    local = caches[int(os.environ["RANK"]) % len(caches)]
+    dataset = StreamingDataset(url, local=local, shuffle=True, cache_limit=cache_limit)
+    if workers:
+        return DataLoader(dataset, 32, num_workers=workers, multiprocessing_context="fork")
+    return StreamingDataLoader(dataset, 32)
+
+
+def _disk_bytes(directory):
+    """Of the files that are there both before and after they are measured."""
+    sizes = {}
+    for path in Path(directory).glob("*/*/*"):
+        try:
+            sizes[path] = path.stat().st_blocks * 512
+        except FileNotFoundError:
+            continue
+    return sum(size for path, size in sizes.items() if path.exists())
+
+
+@pytest.mark.parametrize(
+    ("shards", "limit_shards", "nodes", "workers"),
+    [
+        *[(2400, WORKING_SET_SHARDS // part, 1, workers) for part in (1, 3) for workers in (0, 2)],
+        (256, None, 2, 0),
+    ],
+)
+def test_downloads(report, shards, limit_shards, nodes, workers):
+    workload = replace(TOKENS, samples=shards * SAMPLES_PER_SHARD)
+    directory, limit = workload.directory("mds-1mb"), limit_shards and limit_shards * SHARD_BYTES
+    sent, peaks, done = multiprocessing.get_context("spawn").Value("q"), [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.05):
+            peaks.append(_disk_bytes(scratch))
+
+    with serving(DATA, 0, sent) as environment, tempfile.TemporaryDirectory(dir=DATA) as scratch:
+        caches = [f"{scratch}/{node}" for node in range(nodes)]
+        make = partial(_loader, f"s3://{directory.name}", environment, caches, workers, limit)
+        threading.Thread(target=watch).start()
+        try:
+            time_ranks(make, nodes, step_seconds=0)
+        finally:
+            done.set()
+    ratio = sent.value / sum(path.stat().st_size for path in directory.iterdir())
+    use = f"{limit_shards} shards, {max(peaks) / limit:.1%} used at most" if limit else "none"
+    report(f"{shards} shards, {nodes} nodes, {workers} workers: {ratio:.2f}x with limit {use}")
