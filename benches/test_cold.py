@@ -30,7 +30,7 @@ CONTENDERS = [each for each in CONTENDERS if each.library != "free"]
 def _epoch(contender: Contender, source, environment):
     """The seconds to the first batch, and the samples per second, from building the dataset."""
     multiprocessing.set_start_method("fork", force=True)
-    with tempfile.TemporaryDirectory(dir=DATA) as cache:
+    with tempfile.TemporaryDirectory(dir=DATA, ignore_cleanup_errors=True) as cache:
         os.environ.update(environment, SHMSTREAM_CACHE_DIR=cache, TMPDIR=cache)
         os.environ["LITDATA_CACHE_DIR"] = tempfile.tempdir = cache
         library = __import__({"mosaic": "streaming"}.get(contender.library, contender.library))
@@ -81,7 +81,12 @@ def _measure(report, case, contender, prepare, source, environment):
     rounds = []
     for _ in range(ROUNDS if contender.library != "mosaic" else 1):
         prepare()
-        rounds.append(in_new_process(_epoch, contender, source, environment))
+        try:
+            rounds.append(in_new_process(_epoch, contender, source, environment))
+        except Exception as error:
+            if contender.library == "shmstream":
+                raise
+            pytest.skip(f"{contender.title} failed: {error!r:.200}")
     first, rate = map(statistics.median, zip(*rounds, strict=True))
     megabytes = rate * 4 * SEQUENCE_LEN / 1e6
     report(f"{case:10} {contender.title:34} {megabytes:7.0f} MB/s, first batch {first:6.3f} s")

@@ -39,7 +39,8 @@ def _disk_bytes(directory):
     sizes = {}
     for path in Path(directory).glob("*/*/*"):
         try:
-            sizes[path] = path.stat().st_blocks * 512
+            stat = path.stat()
+            sizes[path] = min(stat.st_size, stat.st_blocks * 512)
         except FileNotFoundError:
             continue
     return sum(size for path, size in sizes.items() if path.exists())

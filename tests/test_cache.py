@@ -293,21 +293,34 @@ def test_a_full_disk(upload, run, tmp_path, moment):
     assert "too full" in message or "No space left" in message
 
 
-def test_the_default_is_one_share_of_the_room_for_all_datasets(upload, run, cache_dir):
-    program = """
-        import os, pathlib, sys
-        from servers import cached
-        from shmstream import StreamingDataset
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [
+        ("{}", 0.25, 0.5),
+        ("{'cache_limit': 800_000 if n == 0 else None}", 0.65, 0.77),
+        ("{'local': f'{disk}/{n}'}", 0.7, 0.875),
+    ],
+    ids=["default", "beside-a-larger-limit", "a-local-each"],
+)
+def test_streams_and_datasets_share_a_disks_room(upload, run, cache_dir, options, least, most):
+    """The disk is in memory, where the default share is a half."""
+    program = f"""
+        import pathlib, sys
+        from shmstream import Stream, StreamingDataset
 
-        for url in sys.argv[1:]:
-            assert len(list(StreamingDataset(url))) == 1000
-        print(sum(p.stat().st_size for p in cached(pathlib.Path(os.environ["SHMSTREAM_CACHE_DIR"]))))
+        disk, *urls = sys.argv[1:]
+        chosen = [{options} for n in range(3)]
+        if "local" in chosen[0]:
+            chosen = [dict(streams=[Stream(remote=url, **c) for url, c in zip(urls, chosen)])]
+        else:
+            chosen = [c | dict(remote=url) for url, c in zip(urls, chosen)]
+        assert sum(len(list(StreamingDataset(**each))) for each in chosen) == 9000
+        print(sum(p.stat().st_size for p in pathlib.Path(disk).rglob("*") if p.is_file()))
     """
-    urls = [upload(1000, name=str(n), **SHAPE) for n in range(3)]
+    urls = [upload(3000, name=str(n), **SHAPE) for n in range(3)]
     cache_dir.mkdir()
     prefix = after_mounting(f"-t tmpfs -o size=1m tmpfs {cache_dir}")
-    # In memory the share is a half.
-    assert 1 << 18 < int(run(program, *urls, prefix=prefix)) <= 1 << 19
+    assert least < int(run(program, cache_dir, *urls, prefix=prefix)) / 2**20 <= most
 
 
 @pytest.fixture
@@ -335,6 +348,7 @@ def test_a_dataset_on_a_network_is_staged_unasked(network_mount, cache_dir, requ
     data = request.getfixturevalue(name)
     mounted, shards = network_mount(data), len(list(data.rglob("*.mds*")))
     assert read(mounted, cache_limit=0) == read(data)
+    assert StreamingDataset(mounted)[7]["id"] == 7
     assert not cached(cache_dir)
     batches = iter(StreamingDataLoader(StreamingDataset(mounted, shuffle=True), 8))
     seen = ids([next(batches)])

@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 import sys
+import threading
 import time
 import traceback
 
@@ -117,6 +118,15 @@ def test_credentials_that_expire_again_and_again(store, url, tmp_path):
     assert len(keys_seen(store)) > 2
 
 
+def test_a_renewal_that_fails_is_tried_again(store, url, tmp_path):
+    save_profile(tmp_path, "first")
+    dataset = StreamingDataset(url)
+    (tmp_path / "aws-credentials").unlink()
+    store.meddle = lambda request, _: Answer(400) if key_of(request) == "first" else None
+    threading.Timer(0.5, save_profile, (tmp_path, "second")).start()
+    assert dataset[0]["id"] == 0
+
+
 @pytest.mark.parametrize("has_role", [True, False])
 def test_the_machines_role_is_asked_for_only_after_a_refusal(
     store, url, serve, tmp_path, monkeypatch, has_role
@@ -131,7 +141,12 @@ def test_the_machines_role_is_asked_for_only_after_a_refusal(
     monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
     StreamingDataset(url)
     assert not metadata.requests
-    store.meddle = lambda request, _: None if key_of(request) == "role" else Answer(403)
+    resets = [Answer(200, reset_after=0)] * 4
+
+    def refuse_or_reset(request, answer):
+        return Answer(403) if key_of(request) != "role" else resets.pop() if resets else answer
+
+    store.meddle = refuse_or_reset
     if has_role:
         assert len(read(url)) == 100
     else:

@@ -54,12 +54,13 @@ def test_three_different_errors_name_the_endpoint_and_the_object(store, upload):
         read(url, storage_options=KEYS | {"endpoint": f"http://127.0.0.1:{port}"})
 
 
-def test_a_store_that_asks_for_a_pause_gets_it(store, upload):
+@pytest.mark.parametrize("header", [{"retry-after": "1"}, {"ratelimit": '"resolvers";r=0;t=1'}])
+def test_a_store_that_asks_for_a_pause_gets_it(store, upload, header):
     times = []
 
     def throttle(*_):
         times.append(time.monotonic())
-        return Answer(429, headers={"retry-after": "1"}) if len(times) == 1 else None
+        return Answer(429, headers=header) if len(times) == 1 else None
 
     store.meddle = throttle
     StreamingDataset(upload())
@@ -220,6 +221,14 @@ def test_a_shard_that_changes_in_mid_download(store, upload, heeds_if_match):
     store.meddle = change
     with pytest.raises(errors.UsageError, match="has changed"):
         read(upload(10, 10, width=300_000, hashes=[]))
+
+
+def test_an_etag_that_is_weak_only_for_head(store, upload):
+    def weaken(request, answer):
+        answer.headers["etag"] = "W/" * (request.method == "HEAD") + answer.headers["etag"]
+
+    store.meddle = weaken
+    assert len(read(upload())) == 400
 
 
 def test_an_empty_etag_identifies_nothing(store, upload, bucket):

@@ -80,6 +80,13 @@ def test_a_writer_uploads_as_it_goes_and_never_overwrites_unasked(s3, url):
     assert sum(".mds" in path for path in deleted) > 3
 
 
+def test_an_upload_that_the_store_finds_too_slow_is_retried(s3, url):
+    faults = [Answer(400, b"<Error><Code>RequestTimeout</Code></Error>")]
+    s3.meddle = lambda request, _: faults.pop() if faults and ".mds" in request.path else None
+    write(url, COLUMNS, numbers(0, 3), storage_options=s3.options)
+    assert stored_ids(url, storage_options=s3.options) == [0, 1, 2]
+
+
 def test_a_failed_upload_leaves_no_index_and_is_not_merged(s3, url):
     write(f"{url}/0", COLUMNS, numbers(0, 10), storage_options=s3.options)
     s3.meddle = lambda request, _: Answer(403) if request.path.endswith("00001.mds") else None

@@ -3,12 +3,14 @@
 import configparser
 import json
 import os
+import signal
 import sys
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from shmstream.errors import ConfigError
 
+_PATIENCE_SECONDS = 120
 _NEED_BOTOCORE = {"role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"}
 
 
@@ -64,6 +66,8 @@ def _credentials(profile: Profile) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    # Every request waits for this program.
+    signal.alarm(_PATIENCE_SECONDS)
     try:
         print(json.dumps(_credentials(Profile.read(sys.argv[1]))))
     except Exception as error:

@@ -33,6 +33,8 @@ pub struct Want {
     pub number: u32,
     /// What to cache of it, if not all.
     pub choice: Option<Arc<Choice>>,
+    /// Whether only a sample or two of it will be read.
+    pub is_for_indexing: bool,
     pub since: Instant,
     /// Looked up once, so that waiting puts no load on a server.
     stored: OnceCell<Stored>,
@@ -40,11 +42,21 @@ pub struct Want {
 
 impl Want {
     pub fn new(number: u32, choice: Option<Arc<Choice>>) -> Self {
-        Self { number, choice, since: Instant::now(), stored: OnceCell::new() }
+        Self {
+            number,
+            choice,
+            is_for_indexing: false,
+            since: Instant::now(),
+            stored: OnceCell::new(),
+        }
     }
 
-    pub fn found_as(self, stored: Stored) -> Self {
-        Self { stored: stored.into(), ..self }
+    pub fn for_indexing(number: u32) -> Self {
+        Self { is_for_indexing: true, ..Self::new(number, None) }
+    }
+
+    pub fn note_found(&self, stored: &Stored) {
+        self.stored.get_or_init(|| stored.clone());
     }
 }
 
@@ -93,7 +105,12 @@ impl Loader {
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
         let staging = self.catalog.origin_of(want.number).staging;
-        let Some(cache) = self.catalog.cache.as_ref().filter(|_| staging != Staging::Never) else {
+        let is_staged = match staging {
+            Staging::Never => false,
+            Staging::Preferred => !want.is_for_indexing,
+            Staging::Always => true,
+        };
+        let Some(cache) = self.catalog.cache.as_ref().filter(|_| is_staged) else {
             return self.load_in_place(want, effort, interrupt);
         };
         if effort == Effort::OnlyIfPooled {

@@ -17,6 +17,8 @@ use crate::sys::fork::PerProcess;
 use crate::sys::{SECOND, locked, nonce};
 
 const MAX_INDEX_BYTES: u64 = 2 << 30;
+/// A file server stamps files by its own clock, which it does not tell.
+const CLOCK_MARGIN: i64 = 60 * SECOND;
 const INDEX_POLL: Duration = Duration::from_millis(5);
 
 /// What the user says of a stream.
@@ -55,7 +57,7 @@ impl Place {
             return Ok((Staging::Always, Some(root)));
         }
         let root = roots::is_network(self.source.root()).then(|| Root::new(None).ok()).flatten();
-        let root = root.filter(|root| !root.is_shared);
+        let root = root.filter(|root| root.is_on_own_disk());
         Ok((if root.is_some() { Staging::Preferred } else { Staging::Never }, root))
     }
 }
@@ -169,7 +171,9 @@ impl Origin {
         let Version { write_tag, modified, seen, .. } = file.version;
         let first = *locked(self.write_tags.get()).entry(number).or_insert(write_tag);
         // A time in the future comes from a wrong clock, and says nothing.
-        match first != write_tag || (self.stamp.built < modified && modified <= seen + SECOND) {
+        let built =
+            self.stamp.built.saturating_add(i64::from(self.source.is_mounted()) * CLOCK_MARGIN);
+        match first != write_tag || (built < modified && modified <= seen + SECOND) {
             true => Err(Error::changed(&file.path)),
             false => Ok(()),
         }

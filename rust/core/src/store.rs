@@ -191,13 +191,13 @@ impl Store {
     /// A shard that holds `pick`, for random access.
     pub fn shard_of(&self, pick: Pick, interrupt: Interrupt) -> Result<Arc<Shard>> {
         let mut single = Single::default();
-        self.acquire(vec![Want::new(pick.shard, None)], &mut single, interrupt)?;
+        self.acquire(vec![Want::for_indexing(pick.shard)], &mut single, interrupt)?;
         let shard = single.0.expect("a demand is met or fails");
         let most_bytes = match shard.residence {
             Residence::Source => return Ok(shard),
             Residence::Pool => self.loader.pool.first_limit() as usize / 2,
             // Checking one again costs a request, unless the index has its hash.
-            Residence::Cache => self.cache_room_bytes() as usize / 2,
+            Residence::Cache => self.cache_room_bytes() as usize / 16,
             Residence::Private => 0,
         };
         let _displaced = locked(&self.state).indexed.push(shard.clone(), most_bytes);

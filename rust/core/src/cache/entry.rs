@@ -211,6 +211,10 @@ impl<'a> Draft<'a> {
         Bytes::map_locked(file, len as usize)
     }
 
+    pub fn was_taken(&self) -> bool {
+        self.file.is_some() && !self.is_named()
+    }
+
     fn is_named(&self) -> bool {
         self.file.as_ref().is_some_and(|file| file.is_named(self.directory, &self.name.draft()))
     }

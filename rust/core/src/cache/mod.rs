@@ -5,11 +5,12 @@
 //! before it first uses the file: that catches damage, and whatever a race or a power cut left.
 
 mod entry;
+mod room;
 mod root;
 pub mod survey;
 
 use std::cell::Cell;
-use std::io::{self, Write};
+use std::io::Write;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ use rustix::fs::FallocateFlags;
 
 pub use entry::Name;
 use entry::{CHECKSUM_BYTES, Draft, Entry};
+use room::{Disk, evict};
 pub use root::Root;
 
 use crate::error::{Error, Interrupt, Kind, Result, size};
@@ -40,6 +42,8 @@ const SLACK_SHARE: u64 = 16;
 pub struct Cache {
     /// Each stream's place and directory.
     places: Vec<(u64, Root)>,
+    /// Those directories once each, by their disk.
+    disks: Vec<Vec<Root>>,
     /// For the files of those places together.
     limit_bytes: Option<u64>,
     credit_bytes: PerProcess<Mutex<u64>>,
@@ -55,14 +59,22 @@ struct Watch {
 
 impl Cache {
     pub fn new(places: Vec<(u64, Root)>, limit_bytes: Option<u64>) -> Self {
-        Self { places, limit_bytes, credit_bytes: PerProcess::new(), watched: PerProcess::new() }
+        let mut disks = Vec::<Vec<Root>>::new();
+        for (_, root) in &places {
+            match disks.iter_mut().find(|roots| roots[0].is_beside(root)) {
+                Some(roots) if roots.contains(root) => {}
+                Some(roots) => roots.push(root.clone()),
+                None => disks.push(vec![root.clone()]),
+            }
+        }
+        let (credit_bytes, watched) = Default::default();
+        Self { places, disks, limit_bytes, credit_bytes, watched }
     }
 
     /// What the dataset's files may take now. Processes that ask at about the same time agree.
     pub fn room_bytes(&self) -> Result<u64> {
         let mut room = self.limit_bytes.unwrap_or(u64::MAX);
-        for root in self.roots() {
-            let limit = self.count(root)?.limit;
+        for Disk { limit, .. } in self.count()? {
             let unsteady_bits = limit.checked_ilog2().unwrap_or(0).saturating_sub(3);
             room = room.min(limit >> unsteady_bits << unsteady_bits);
         }
@@ -79,7 +91,7 @@ impl Cache {
                 size(least)
             )));
         }
-        self.roots().try_for_each(|root| self.count(root)?.check_fits(least))
+        self.count()?.iter().try_for_each(|disk| disk.check_fits(least))
     }
 
     pub fn contains(&self, name: Name) -> bool {
@@ -133,7 +145,7 @@ impl Cache {
                 // First, so that every count from now on includes it.
                 file.set_len(bytes + CHECKSUM_BYTES).map_err(|cause| root.failure(cause))?;
                 self.admit(root, bytes + CHECKSUM_BYTES)?;
-                // Only for speed: writes then allocate nothing.
+                // Writes then allocate nothing, and others see that it has its room.
                 let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes);
                 reserved = bytes;
             }
@@ -155,12 +167,16 @@ impl Cache {
                 (&*file).write_all(piece).map_err(|cause| root.failure(cause))
             })
         });
-        match filled {
-            Err(error) if error.kind == Kind::NoRoom => return Ok(Outcome::NoRoom),
-            filled => filled?,
+        let published = filled.and_then(|()| {
+            let published = draft.publish(written, hasher.digest128(), root.is_shared, job);
+            published.map_err(|cause| root.failure(cause))
+        });
+        match published {
+            Err(error) if error.kind == Kind::NoRoom => Ok(Outcome::NoRoom),
+            // Another took it for stalled and removed it, which on a network fails our writes.
+            Err(error) if error.kind == Kind::Io && draft.was_taken() => Ok(Outcome::Later),
+            published => published.map(Outcome::Got),
         }
-        let published = draft.publish(written, hasher.digest128(), root.is_shared, job);
-        published.map(Outcome::Got).map_err(|cause| root.failure(cause))
     }
 
     /// Removes another's draft once its owner is dead or has stalled.
@@ -188,83 +204,32 @@ impl Cache {
             *credit = left;
             return Ok(());
         }
-        let mut counts = vec![self.count(root)?];
-        counts[0].check_fits(bytes)?;
-        let limit = counts[0].limit.min(self.limit_bytes.unwrap_or(u64::MAX));
-        let grant = limit / CREDIT_SHARE;
-        let target = |limit: u64| if bytes < grant { limit - limit / SLACK_SHARE } else { limit };
-        let mut fits = true;
-        if let Some(own_limit) = self.limit_bytes {
-            for other in self.roots().filter(|&other| other != root) {
-                counts.push(self.count(other)?);
-            }
-            let is_own = |entry: &Entry| self.places.iter().any(|&(place, _)| place == entry.place);
-            fits = evict(&mut counts, is_own, target(own_limit));
-        }
-        let root_target = target(counts[0].limit);
-        if !(fits && evict(&mut counts[..1], |_| true, root_target)) {
+        let mut disks = self.count()?;
+        let at = self.disks.iter().position(|roots| roots.contains(root)).unwrap_or_default();
+        disks[at].check_fits(bytes)?;
+        let grant = disks[at].limit.min(self.limit_bytes.unwrap_or(u64::MAX)) / CREDIT_SHARE;
+        let slack = |room: u64| if bytes < grant { room } else { 0 };
+        let target = |limit: u64| limit - slack(limit / SLACK_SHARE);
+        let is_own = |entry: &Entry| self.places.iter().any(|&(place, _)| place == entry.place);
+        let fits = self.limit_bytes.is_none_or(|own| evict(&mut disks, is_own, target(own))) && {
+            // Another dataset may have a larger limit. Its files go only as ours come.
+            let kept = disks[at].admitted_bytes().saturating_sub(slack(2 * grant));
+            let most = target(disks[at].limit).max(kept).min(target(disks[at].hard_limit));
+            evict(&mut disks[at..=at], |_| true, most)
+        };
+        if !fits {
             return Err(Error::new(Kind::NoRoom, "the cache is full of files that are in use"));
         }
         *credit = grant.saturating_sub(bytes);
         Ok(())
     }
 
-    fn count<'a>(&self, root: &'a Root) -> Result<Count<'a>> {
-        let directory = root.open()?;
-        let count = || {
-            let mut entries = Entry::list(&directory)?;
-            entries.retain(|e| !(e.is_draft && e.remove_if_unused(&directory, root.is_shared)));
-            let taken = entries.iter().map(|entry| entry.taken_bytes).sum();
-            io::Result::Ok((entries, root.limit(&directory, taken, self.limit_bytes)?))
-        };
-        let (entries, limit) = count().map_err(|cause| root.failure(cause))?;
-        Ok(Count { root, directory, entries, limit })
-    }
-
-    /// Each once.
-    fn roots(&self) -> impl Iterator<Item = &Root> {
-        let all = || self.places.iter().map(|(_, root)| root);
-        all().enumerate().filter(move |&(at, root)| !all().take(at).any(|r| r == root)).map(|e| e.1)
+    fn count(&self) -> Result<Vec<Disk<'_>>> {
+        self.disks.iter().map(|roots| Disk::count(roots, self.limit_bytes)).collect()
     }
 
     fn root_of(&self, name: Name) -> &Root {
         let found = self.places.iter().find(|&&(place, _)| place == name.place);
         &found.expect("a name is of one of the dataset's places").1
     }
-}
-
-/// A directory's files, and what they may take.
-struct Count<'a> {
-    root: &'a Root,
-    directory: Directory,
-    entries: Vec<Entry>,
-    limit: u64,
-}
-
-impl Count<'_> {
-    fn check_fits(&self, bytes: u64) -> Result<()> {
-        if bytes <= self.limit {
-            return Ok(());
-        }
-        let (limit, bytes) = (size(self.limit), size(bytes));
-        let problem = format!("its disk is too full: the cache may take {limit} and needs {bytes}");
-        Err(self.root.failure(io::Error::other(problem)))
-    }
-}
-
-/// Removes the least recently used of the chosen files until the rest fit, if they can.
-fn evict(counts: &mut [Count], is_chosen: impl Fn(&Entry) -> bool, most_bytes: u64) -> bool {
-    let mut chosen = Vec::new();
-    for Count { root, directory, entries, .. } in counts {
-        let entries = entries.iter_mut().filter(|entry| is_chosen(entry));
-        chosen.extend(entries.map(|entry| (entry, &*directory, root.is_shared)));
-    }
-    chosen.sort_by_key(|(entry, ..)| entry.used);
-    let mut total: u64 = chosen.iter().map(|(entry, ..)| entry.bytes).sum();
-    for (entry, directory, is_shared) in chosen {
-        if total > most_bytes && !entry.is_draft && entry.remove_if_unused(directory, is_shared) {
-            total -= std::mem::take(&mut entry.bytes);
-        }
-    }
-    total <= most_bytes
 }

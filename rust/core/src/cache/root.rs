@@ -14,6 +14,7 @@ pub struct Root {
     /// The cache directory is in this one.
     parent: PathBuf,
     is_chosen: bool,
+    device: u64,
     /// Whether other nodes may use it too.
     pub is_shared: bool,
 }
@@ -24,8 +25,10 @@ impl Root {
         let usual = roots::disks().into_iter().chain([roots::memory()]);
         let parents: Vec<_> = local.map_or_else(|| usual.collect(), |local| vec![local.into()]);
         let mut usable = parents.into_iter().map(|parent| {
-            let root = Self { parent, is_chosen: local.is_some(), is_shared: false };
-            root.open().map(|_| Self { is_shared: roots::is_network(&root.parent), ..root })
+            let root = Self { parent, is_chosen: local.is_some(), device: 0, is_shared: false };
+            let stat =
+                rustix::fs::fstat(root.open()?).map_err(|cause| root.failure(cause.into()))?;
+            Ok(Self { device: stat.st_dev, is_shared: roots::is_network(&root.parent), ..root })
         });
         let first = usable.next().expect("there is a root in memory");
         first.or_else(|error| usable.find(Result::is_ok).unwrap_or(Err(error)))
@@ -43,20 +46,22 @@ impl Root {
         created.map_err(|cause| self.failure(cause))
     }
 
-    /// For all datasets together, whose files now take `taken_bytes`.
-    pub(super) fn limit(
-        &self,
-        directory: &Directory,
-        taken_bytes: u64,
-        asked_bytes: Option<u64>,
-    ) -> io::Result<u64> {
-        let default = match self.is_chosen {
+    pub fn is_on_own_disk(&self) -> bool {
+        !self.is_shared && !roots::is_memory(&self.parent)
+    }
+
+    /// For the files of all datasets together.
+    pub(super) fn budget(&self) -> Budget {
+        match self.is_chosen {
             true => Budget::Bytes(u64::MAX),
             false if roots::is_memory(&self.parent) => Budget::ShareOfMemory,
             false => Budget::ShareOfDisk,
-        };
-        let asked = Budget::Bytes(asked_bytes.unwrap_or(0));
-        Ok(default.limit(directory, taken_bytes)?.max(asked.limit(directory, taken_bytes)?))
+        }
+    }
+
+    /// Whether the two draw on the same room.
+    pub(super) fn is_beside(&self, other: &Self) -> bool {
+        (self.device, self.is_chosen) == (other.device, other.is_chosen)
     }
 
     pub(super) fn failure(&self, cause: io::Error) -> Error {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Feed, Needs};
 use crate::error::{Error, Interrupt, Kind, Result};
+use crate::loader::Want;
 use crate::order::Unit;
 use crate::origin::{Staging, Stored};
 use crate::shard::{Choice, Residence, Shard};
@@ -21,6 +22,8 @@ use crate::sys::locked;
 
 /// For a rank.
 const SAMPLES_PER_SECOND: f64 = 200.0;
+/// For the first batch, whose samples the downloads would hold up.
+const HEAD_START: Duration = Duration::from_millis(60);
 /// A reader that has waited for this many chunks is too fast to be served so.
 const MAX_WAITS: u64 = 4;
 const MAX_SAMPLES_AT_ONCE: usize = 1024;
@@ -40,12 +43,36 @@ pub struct Early {
     found: Mutex<FxHashMap<u32, Stored>>,
     /// The index and hash of each sample that is yet to be compared.
     unconfirmed: Mutex<FxHashMap<Unit, Vec<(u32, u64)>>>,
+    mismatch: OnceLock<Error>,
 }
 
 impl Default for Early {
     fn default() -> Self {
-        let (has_read, waits, waited_to, found, unconfirmed) = Default::default();
-        Self { started: Instant::now(), has_read, waits, waited_to, found, unconfirmed }
+        let (has_read, waits, waited_to, found, unconfirmed, mismatch) = Default::default();
+        Self { started: Instant::now(), has_read, waits, waited_to, found, unconfirmed, mismatch }
+    }
+}
+
+impl Early {
+    /// Saves a download the round trip for a lookup.
+    pub fn share_lookup(&self, want: &Want) {
+        locked(&self.found).get(&want.number).inspect(|stored| want.note_found(stored));
+    }
+
+    pub fn compare(&self, unit: Unit, shard: &Shard) {
+        let Some(samples) = locked(&self.unconfirmed).remove(&unit) else { return };
+        for (index, hash) in samples {
+            let mut record = Vec::new();
+            shard.append_record(index, &mut record);
+            if xxh3_64(&record) != hash && !shard.is_lost() {
+                let path = shard.path.display();
+                let problem = format_args!(
+                    "sample {index} of {path} came with other bytes in a recent batch than in the \
+                     whole file: the network or the store damages data"
+                );
+                self.mismatch.get_or_init(|| Error::new(Kind::Corrupt, problem));
+            }
+        }
     }
 }
 
@@ -64,8 +91,7 @@ impl Feed {
         let units = places.iter().map(|&place| needs.units[place]).collect();
         self.ask_scouts(units, u64::MAX, interrupt);
         while !places.is_empty() && Instant::now() < due {
-            // Not before the first batch has its samples, which the downloads would hold up.
-            if self.early.has_read.load(Relaxed) {
+            if self.early.has_read.load(Relaxed) || self.early.started.elapsed() > HEAD_START {
                 self.wake_scouts();
             }
             self.store.pause(interrupt)?;
@@ -84,33 +110,16 @@ impl Feed {
 
     /// Fails if a sample that was read early is not what its shard holds.
     pub(super) fn confirm_early(&self) -> Result<()> {
-        let mut unconfirmed = locked(&self.early.unconfirmed);
-        for unit in Vec::from_iter(unconfirmed.keys().copied()) {
-            let Some(shard) = locked(&self.held).shards.get(&unit).cloned() else {
-                match self.errands.is_pending(unit) {
-                    Err(error) if error.kind == Kind::Corrupt => return Err(error),
-                    Ok(true) => continue,
-                    _ => unconfirmed.remove(&unit),
-                };
-                continue;
-            };
-            for &(index, hash) in &unconfirmed[&unit] {
-                let mut record = Vec::new();
-                shard.append_record(index, &mut record);
-                if xxh3_64(&record) != hash && !shard.is_lost() {
-                    let path = shard.path.display();
-                    return Err(Error::new(
-                        Kind::Corrupt,
-                        format_args!(
-                            "sample {index} of {path} came with other bytes in a recent batch than in \
-                         the whole file: the network or the store damages data"
-                        ),
-                    ));
-                }
+        let units = Vec::from_iter(locked(&self.early.unconfirmed).keys().copied());
+        for unit in units {
+            let held = locked(&self.held).shards.get(&unit).cloned();
+            match (held, self.errands.is_pending(unit)) {
+                (Some(shard), _) => self.early.compare(unit, &shard),
+                (None, Err(error)) if error.kind == Kind::Corrupt => return Err(error),
+                _ => {}
             }
-            unconfirmed.remove(&unit);
         }
-        Ok(())
+        self.early.mismatch.get().cloned().map_or(Ok(()), Err)
     }
 
     fn worth_reading_early(&self, needs: &Needs) -> Vec<usize> {
@@ -152,7 +161,9 @@ impl Feed {
         for &place in places {
             let unit = needs.units[place];
             let stored = locked(&self.early.found)[&unit.shard].clone();
-            if !self.store.loader.is_cached(&self.want(unit).found_as(stored.clone()), interrupt)? {
+            let want = self.want(unit);
+            want.note_found(&stored);
+            if !self.store.loader.is_cached(&want, interrupt)? {
                 parts.push((place, unit, stored.file, Choice::new(needs.indices_in(place))));
             }
         }

@@ -209,6 +209,7 @@ impl Feed {
     }
 
     fn hold(&self, unit: Unit, shard: Arc<Shard>) {
+        self.early.compare(unit, &shard);
         let mut held = locked(&self.held);
         held.shards.insert(unit, shard);
         held.asks_since_release += 1;

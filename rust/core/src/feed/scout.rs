@@ -145,6 +145,7 @@ impl Feed {
     }
 
     fn run(&self, errand: &Errand, effort: Effort, interrupt: Interrupt) -> Outcome<()> {
+        self.early.share_lookup(&errand.want);
         let is_due = self.cursor.load(Relaxed) < errand.due;
         let prepared = is_due.then(|| self.store.prepare(&errand.want, effort, interrupt));
         let (mut outcome, mut failure) = (Outcome::Got(()), None);

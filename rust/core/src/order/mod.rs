@@ -41,6 +41,7 @@ pub struct Unit {
 
 /// The space that a node has for the shards that it reads.
 pub struct Room {
+    /// 0 if it is not known.
     pub bytes: u64,
     /// For each stream, or 0 if it takes none of that.
     pub sample_bytes: Vec<u64>,
@@ -87,6 +88,9 @@ impl Order {
     /// Cuts windows into phases if their shards do not fit, and returns the bytes that those take.
     /// It changes what readers keep, never the order.
     pub fn fit(&mut self, room: &Room) -> u64 {
+        if room.bytes == 0 {
+            return 0;
+        }
         let working_set = |order: &StreamOrder, sample_bytes: u64| {
             let lanes = order.stream.shape.lanes;
             let share = lanes * room.ranks_on_node;

@@ -23,6 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 const LONGEST_ASKED_PAUSE: Duration = Duration::from_secs(300);
 /// A server that has never answered is more likely mistyped than down.
 const TRIES_BEFORE_ANY_ANSWER: u32 = 5;
+const METADATA_RETRIES: u32 = 2;
 /// Of one request, for new credentials or another region.
 const MAX_CORRECTIONS: u32 = 3;
 
@@ -84,14 +85,17 @@ impl Client {
                 (failures, corrections) = (0, corrections.min(1));
             }
             let error = self.explain(object, &route, &fault, &exchange);
+            let is_transient = exchange.status.is_some_and(is_passing)
+                || is_transport(&fault, &exchange)
+                || error_code(&fault) == " (RequestTimeout)";
             // No metadata service, or no role there.
-            let is_machine_absent = matches!(fault, Fault::Generic { .. })
-                && exchange.region.is_none()
-                && !exchange.status.is_some_and(is_passing);
-            if let Some(refusal) = unsigned_refusal.take().filter(|_| is_machine_absent) {
+            let is_machine_absent = |(store_server, _): &mut (String, _)| {
+                *store_server != exchange.server
+                    && (!is_transient || exchange.status.is_none() && failures >= METADATA_RETRIES)
+            };
+            if let Some((_, refusal)) = unsigned_refusal.take_if(is_machine_absent) {
                 return Err(refusal);
-            }
-            if exchange.status.is_some_and(is_passing) || is_transport(&fault, &exchange) {
+            } else if is_transient {
                 failures += 1;
                 let most = if has_answered { u32::MAX } else { TRIES_BEFORE_ANY_ANSWER };
                 if failures >= self.endpoint.tries.min(most) {
@@ -105,7 +109,9 @@ impl Client {
             let Some(next) = corrected.filter(|_| corrections <= MAX_CORRECTIONS) else {
                 return Err(error);
             };
-            unsigned_refusal = (next.uses_machine && !route.uses_machine).then_some(error);
+            if next.uses_machine && !route.uses_machine {
+                (failures, unsigned_refusal) = (0, Some((exchange.server, error)));
+            }
             if next != route {
                 store = self.endpoint.build(&next, self.credentials.clone())?;
                 route = next;
@@ -149,10 +155,12 @@ impl Client {
             _ if is_transport(fault, exchange) => (Kind::Unreachable, ""),
             _ => (Kind::Io, ""),
         };
-        let cause = causes(fault).last().map(ToString::to_string).unwrap_or_default();
+        let cause = root_cause(fault);
         let problem = match status {
-            Some(status) => format!("{server} answered {status}{}", error_code(&cause)),
-            None if kind == Kind::Unreachable => format!("no answer from {server} ({cause})"),
+            Some(status) => format!("{server} answered {status}{}", error_code(fault)),
+            None if kind == Kind::Unreachable && !server.is_empty() => {
+                format!("no answer from {server} ({cause})")
+            }
             None => cause,
         };
         let Object { action, path, .. } = object;
@@ -176,8 +184,13 @@ fn causes(fault: &Fault) -> impl Iterator<Item = &(dyn std::error::Error + 'stat
     std::iter::successors(fault.source().or(Some(fault)), |&cause| cause.source())
 }
 
+fn root_cause(fault: &Fault) -> String {
+    causes(fault).last().map(ToString::to_string).unwrap_or_default()
+}
+
 /// Such as " (SignatureDoesNotMatch)".
-fn error_code(body: &str) -> String {
+fn error_code(fault: &Fault) -> String {
+    let body = root_cause(fault);
     let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
     let code = code.filter(|(code, _)| code.bytes().all(|c| c.is_ascii_alphabetic()));
     code.map(|(code, _)| format!(" ({code})")).unwrap_or_default()

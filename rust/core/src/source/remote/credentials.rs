@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use object_store::CredentialProvider;
 use object_store::aws::AwsCredential;
+use object_store::client::{HttpError, HttpErrorKind};
+use object_store::{CredentialProvider, Error as Fault};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
@@ -16,6 +17,7 @@ use crate::sys::{SECOND, now};
 
 /// Credentials are renewed at half of their lifetime, or this long before its end if that is later.
 const MARGIN: i64 = 300 * SECOND;
+const PAUSE_AFTER_FAILURE: i64 = 10 * SECOND;
 
 #[derive(Deserialize)]
 struct Printed {
@@ -28,9 +30,15 @@ struct Printed {
 
 pub struct CommandCredentials {
     command: Vec<String>,
-    /// And when to renew them. Locked while the command runs, once for all waiting requests.
-    current: Mutex<Option<(Arc<AwsCredential>, i64)>>,
+    /// Locked while the command runs, once for all waiting requests.
+    current: Mutex<Option<Current>>,
     was_refused: AtomicBool,
+}
+
+struct Current {
+    credential: Arc<AwsCredential>,
+    renewal: i64,
+    expiry: i64,
 }
 
 impl std::fmt::Debug for CommandCredentials {
@@ -57,21 +65,32 @@ impl CredentialProvider for CommandCredentials {
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let mut current = self.current.lock().await;
         let was_refused = self.was_refused.swap(false, Relaxed);
-        if let Some((credential, _)) =
-            current.clone().filter(|(_, due)| now() < *due && !was_refused)
-        {
-            return Ok(credential);
+        if let Some(current) = current.as_ref().filter(|c| now() < c.renewal && !was_refused) {
+            return Ok(current.credential.clone());
         }
         let command = self.command.clone();
-        let printed = tokio::task::spawn_blocking(move || run(&command)).await?;
-        let Printed { key, secret, token, expiry } = printed.map_err(|problem| {
-            object_store::Error::Unauthenticated { path: String::new(), source: problem.into() }
-        })?;
-        let expiry = expiry.map_or(i64::MAX, |seconds| (seconds * SECOND as f64) as i64);
-        let due = expiry.saturating_sub(MARGIN).max(now().midpoint(expiry));
-        let credential = Arc::new(AwsCredential { key_id: key, secret_key: secret, token });
-        *current = Some((credential.clone(), due));
-        Ok(credential)
+        match (tokio::task::spawn_blocking(move || run(&command)).await?, current.as_mut()) {
+            (Ok(Printed { key, secret, token, expiry }), _) => {
+                let expiry = expiry.map_or(i64::MAX, |seconds| (seconds * SECOND as f64) as i64);
+                let renewal = expiry.saturating_sub(MARGIN).max(now().midpoint(expiry));
+                let credential = Arc::new(AwsCredential { key_id: key, secret_key: secret, token });
+                Ok(current.insert(Current { credential, renewal, expiry }).credential.clone())
+            }
+            (Err(_), Some(old)) if now() < old.expiry && !was_refused => {
+                old.renewal = (now() + PAUSE_AFTER_FAILURE).min(old.expiry);
+                Ok(old.credential.clone())
+            }
+            // It has worked before, so this is worth another try.
+            (Err(problem), Some(old)) => {
+                old.expiry = 0;
+                old.renewal = 0;
+                let cause = HttpError::new_boxed(HttpErrorKind::Request, problem.into());
+                Err(Fault::Generic { store: "S3", source: Box::new(cause) })
+            }
+            (Err(problem), None) => {
+                Err(Fault::Unauthenticated { path: String::new(), source: problem.into() })
+            }
+        }
     }
 }
 

@@ -50,10 +50,11 @@ impl<'a> Download<'a> {
     }
 
     fn ask_ahead(&mut self) {
-        let (part_bytes, pieces) = match self.version.has_ranges {
-            true => (PART_BYTES, PIECES_OF_PART),
-            false => (self.version.bytes, PIECES_OF_OBJECT),
-        };
+        let (part_bytes, pieces) =
+            match self.version.has_ranges && self.connection.client.endpoint.takes_small_reads {
+                true => (PART_BYTES, PIECES_OF_PART),
+                false => (self.version.bytes, PIECES_OF_OBJECT),
+            };
         while self.parts.len() < PARTS_AT_ONCE && self.asked_to < self.version.bytes {
             let range = self.asked_to..(self.asked_to + part_bytes).min(self.version.bytes);
             self.asked_to = range.end;
@@ -176,7 +177,9 @@ async fn request(
     // Not every server heeds If-Match.
     let meta = &response.meta;
     let is_same = match etag.zip(etag_of(meta)) {
-        Some((expected, found)) => expected == found,
+        Some((expected, found)) => {
+            expected.trim_start_matches("W/") == found.trim_start_matches("W/")
+        }
         None => nanoseconds(meta.last_modified.timestamp(), 0) == version.modified,
     };
     if !is_same || meta.size != version.bytes {

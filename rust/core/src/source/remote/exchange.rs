@@ -63,13 +63,17 @@ impl HttpService for Watching {
         let header = |name| answer?.headers().get(name)?.to_str().ok();
         let date = header("date").and_then(|date| httpdate::parse_http_date(date).ok());
         let date = date.and_then(|date| date.duration_since(UNIX_EPOCH).ok());
+        let status = answer.map(HttpResponse::status);
+        let is_throttled = status == Some(StatusCode::TOO_MANY_REQUESTS);
         let exchange = Exchange {
             server,
-            status: answer.map(HttpResponse::status),
+            status,
             date: date.map_or_else(now, |date| date.as_nanos() as i64),
             accepts_ranges: header("accept-ranges") == Some("bytes"),
             retry_after: header("retry-after")
-                .and_then(|s| s.parse().ok())
+                // The Hugging Face Hub's.
+                .or_else(|| header("ratelimit").filter(|_| is_throttled)?.split("t=").nth(1))
+                .and_then(|seconds| seconds.parse().ok())
                 .map(Duration::from_secs),
             region: header("x-amz-bucket-region")
                 .filter(|name| name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-'))
