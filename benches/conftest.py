@@ -13,7 +13,10 @@ TARGETS = [
     ("tokens", "native", PEERS, 8),
     ("rows", "native", PEERS, 10),
     ("blobs", "native", PEERS, 2),
-    *[(name, "stock", ("mosaic-0-workers",), 10) for name in ("tokens", "rows", "blobs")],
+    ("ragged", "native", PEERS, 8),
+    ("tokens-transform", "native", PEERS, 5),
+    ("ragged", "stock", ("free",), 0.7),
+    *[(name, "stock", ("mosaic-0-workers",), 10) for name in ("tokens", "rows", "blobs", "ragged")],
     ("tokens", "stock", ("free",), 0.7),
     *[(name, "mixture", ("shmstream-native",), 0.8) for name in ("tokens", "rows", "blobs")],
     *[
@@ -66,6 +69,9 @@ def _report_rates(terminalreporter):
         for contender, rate in sorted(rates.items(), key=lambda item: -item[1]):
             write(f"{workload:18} {contender:36} {rate:12,.0f}")
     terminalreporter.section("targets")
+    packed = _RATES.get("documents", {}).get("shmstream-packed")
+    if packed and (fixed := _RATES.get("tokens", {}).get("shmstream-native")):
+        write(f"packed rows come at {packed / fixed:.2f}x the rate of stored ones, target 0.5x")
     for workload, mode, against, target in TARGETS:
         rates = _RATES.get(workload, {})
         others = {name: rate for name, rate in rates.items() if name.startswith(against)}

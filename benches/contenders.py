@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 from workloads import SEQUENCE_LEN, Workload
 
@@ -22,11 +24,31 @@ class Contender:
         return f"{self.library}-{self.mode}"
 
 
+def _unchanged(sample):
+    return sample
+
+
+def _pad(samples):
+    arrays = [torch.as_tensor(sample["x"]) for sample in samples]
+    ids, lengths = torch.tensor([s["id"] for s in samples]), torch.tensor(list(map(len, arrays)))
+    return {"id": ids, "x": pad_sequence(arrays, batch_first=True), "x_lengths": lengths}
+
+
+def _collate_fn(workload):
+    return _pad if workload.name == "ragged" else None
+
+
 def _native(workload, path, **options):
     from shmstream import StreamingDataLoader, StreamingDataset
 
+    if workload.name == "ragged":
+        options["ragged"] = "pad"
+    if workload.has_transform:
+        options["transform"] = _unchanged
     dataset = StreamingDataset(path, shuffle=True, **options)
-    return StreamingDataLoader(dataset, batch_size=workload.batch_size)
+    if "max_tokens" in options:
+        return StreamingDataLoader(dataset)
+    return StreamingDataLoader(dataset, workload.batch_size, num_workers=2)
 
 
 def _mixture(workload, path):
@@ -41,7 +63,8 @@ def _mixture(workload, path):
 def _stock(workload, path):
     from shmstream import StreamingDataset
 
-    return DataLoader(StreamingDataset(path, shuffle=True), batch_size=workload.batch_size)
+    dataset = StreamingDataset(path, shuffle=True)
+    return DataLoader(dataset, workload.batch_size, collate_fn=_collate_fn(workload))
 
 
 def _mosaic(workload, path, workers):
@@ -49,7 +72,9 @@ def _mosaic(workload, path, workers):
 
     where = {"remote" if "://" in path else "local": path}
     dataset = StreamingDataset(**where, shuffle=True, batch_size=workload.batch_size)
-    return DataLoader(dataset, workload.batch_size, num_workers=workers)
+    return DataLoader(
+        dataset, workload.batch_size, num_workers=workers, collate_fn=_collate_fn(workload)
+    )
 
 
 def _litdata(workload, path, is_tokens, batch_decode="auto", **options):
@@ -57,9 +82,15 @@ def _litdata(workload, path, is_tokens, batch_decode="auto", **options):
 
     item_loader = TokensLoader(block_size=SEQUENCE_LEN) if is_tokens else None
     dataset = StreamingDataset(
-        path, shuffle=True, item_loader=item_loader, batch_decode=batch_decode
+        path,
+        shuffle=True,
+        item_loader=item_loader,
+        batch_decode=batch_decode,
+        transform=_unchanged if workload.has_transform else None,
     )
-    return StreamingDataLoader(dataset, batch_size=workload.batch_size, **options)
+    return StreamingDataLoader(
+        dataset, batch_size=workload.batch_size, collate_fn=_collate_fn(workload), **options
+    )
 
 
 class _FreeSamples(IterableDataset):
@@ -74,7 +105,7 @@ class _FreeSamples(IterableDataset):
 
 
 def _free(workload, _path):
-    return DataLoader(_FreeSamples(workload), batch_size=workload.batch_size)
+    return DataLoader(_FreeSamples(workload), workload.batch_size, collate_fn=_collate_fn(workload))
 
 
 _PROCESSES = {"num_workers": 2}
@@ -87,6 +118,11 @@ _LITDATA_MODES = {
 
 
 def contenders(workload: Workload) -> list[Contender]:
+    if workload.name == "documents":
+        modes = {"packed": {"pack": SEQUENCE_LEN}, "budget": {"max_tokens": 32 * SEQUENCE_LEN}}
+        return [
+            Contender("shmstream", n, "mds-own", partial(_native, **o)) for n, o in modes.items()
+        ]
     found = [
         Contender("shmstream", "native", "mds", _native),
         Contender("shmstream", "stock", "mds", _stock),
@@ -103,7 +139,10 @@ def contenders(workload: Workload) -> list[Contender]:
     for workers in (0, 2):
         make = partial(_mosaic, workers=workers)
         found.append(Contender("mosaic", f"{workers}-workers", "mds", make))
+    if workload.has_transform:
+        return [each for each in found if each.mode.startswith(("native", "2-workers"))]
     if workload.compression is None:
-        found.insert(1, Contender("shmstream", "mixture", "mds", _mixture))
+        if workload.name != "ragged":
+            found.insert(1, Contender("shmstream", "mixture", "mds", _mixture))
         found.append(Contender("free", "stock", "mds", _free))
     return found

@@ -86,7 +86,7 @@ class _Rounds:
 
 
 def _touch(batch):
-    return len(batch["id"] if isinstance(batch, dict) else batch)
+    return len(batch.get("id", batch.get("tokens")) if isinstance(batch, dict) else batch)
 
 
 def _serve(connection, *arguments):

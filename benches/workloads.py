@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +28,15 @@ def _blob(rng, number):
     return {"id": number, "data": rng.bytes(rng.integers(60_000, 160_000))}
 
 
+def _ragged(rng, number):
+    return {"id": number, "x": rng.random((rng.integers(1, 129), 64), dtype=np.float32)}
+
+
+def _document(rng, number):
+    length = int(rng.lognormal(6, 1)) + 1
+    return {"id": number, "tokens": rng.integers(VOCABULARY, size=length, dtype=np.int32)}
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -37,11 +47,13 @@ class Workload:
     compression: str | None = None
     # Whether each round starts with nothing decoded, and includes building the dataset.
     is_cold: bool = False
+    # Whether a trivial Python function runs on every sample, in two worker processes.
+    has_transform: bool = False
 
     @property
     def title(self) -> str:
         if self.compression is None:
-            return self.name
+            return self.name + "-transform" * self.has_transform
         return f"{self.name}-{self.compression}-{'first' if self.is_cold else 'later'}"
 
     def generate(self) -> Iterator[dict]:
@@ -71,10 +83,10 @@ def _write_mds(workload, out):
             writer.write(sample)
 
 
-def _write_small_shards(workload, out):
+def _write_with_shmstream(workload, out, size_limit=SHARD_BYTES):
     from shmstream import MDSWriter
 
-    with MDSWriter(out=out, columns=workload.columns, size_limit="1mb") as writer:
+    with MDSWriter(out=out, columns=workload.columns, size_limit=size_limit) as writer:
         for sample in workload.generate():
             writer.write(sample)
 
@@ -112,7 +124,8 @@ def _write_litdata_tokens(workload, out):
 
 _WRITERS = {
     "mds": _write_mds,
-    "mds-1mb": _write_small_shards,
+    "mds-own": _write_with_shmstream,
+    "mds-1mb": partial(_write_with_shmstream, size_limit="1mb"),
     "litdata": _write_litdata,
     "litdata-arrow": _write_litdata_arrow,
     "litdata-tokens": _write_litdata_tokens,
@@ -121,7 +134,9 @@ _WRITERS = {
 TOKENS = Workload("tokens", 160_000, 32, {"id": "int", "tokens": "ndarray:int32:2048"}, _tokens)
 ROWS = Workload("rows", 2_000_000, 256, {"id": "int", "label": "int", "text": "str"}, _row)
 BLOBS = Workload("blobs", 12_000, 64, {"id": "int", "data": "bytes"}, _blob)
-WORKLOADS = [TOKENS, ROWS, BLOBS] + [
+RAGGED = Workload("ragged", 60_000, 32, {"id": "int", "x": "ndarray:float32"}, _ragged)
+DOCUMENTS = Workload("documents", 480_000, 32, {"id": "int", "tokens": "ndarray:int32"}, _document)
+WORKLOADS = [TOKENS, DOCUMENTS, ROWS, BLOBS, RAGGED, replace(TOKENS, has_transform=True)] + [
     replace(workload, compression="zstd", is_cold=is_cold)
     for workload in (TOKENS, ROWS)
     for is_cold in (True, False)

@@ -81,6 +81,22 @@ def global_batches(loaders, steps=None):
     return [sorted(itertools.chain(*step)) for step in zip(*ranks, strict=True)]
 
 
+def assert_same(found, expected):
+    """Equal in types, structure and values."""
+    assert type(found) is type(expected)
+    if isinstance(found, dict):
+        assert found.keys() == expected.keys()
+        assert_same([found[key] for key in expected], list(expected.values()))
+    elif isinstance(found, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    elif hasattr(found, "dtype"):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert found.tolist() == expected.tolist()
+    else:
+        assert found == expected
+
+
 def check_complete(ranks, count):
     """The ranks' ids are equally many, and together all of them."""
     assert {len(seen) for seen in ranks} == {-(-count // len(ranks))}

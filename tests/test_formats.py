@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import samples
-import torch
 from support import FIXTURES, edit_index, write
 from torch.utils.data import DataLoader
 
@@ -46,12 +45,6 @@ def test_pickles_need_permission_unless_left_out():
     assert StreamingDataset(FIXTURES / "encodings", columns=["int"])[4] == {"int": 7}
 
 
-def same(a, b):
-    if isinstance(a, torch.Tensor):
-        return (a.dtype, a.shape, a.tolist()) == (b.dtype, b.shape, b.tolist())
-    return type(a) is type(b) and a == b
-
-
 @pytest.mark.parametrize("encoding", sorted(set(samples.COLUMNS) - {"uint64"}))
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_native_batches_are_what_default_collate_gives(encoding, batch_size):
@@ -63,7 +56,7 @@ def test_native_batches_are_what_default_collate_gives(encoding, batch_size):
         with pytest.raises((RuntimeError, TypeError), match="cannot make a batch of column"):
             next(iter(native))
     else:
-        assert same(next(iter(native))[encoding], expected)
+        assert_same(next(iter(native))[encoding], expected)
 
 
 def test_uint64_stacks_although_default_collate_may_overflow():
@@ -82,7 +75,7 @@ def test_shards_may_have_different_schemas(tmp_path):
         first + second
     )
     both = StreamingDataset(tmp_path / "d", columns=["x"])
-    assert same(next(iter(StreamingDataLoader(both, 4)))["x"], next(iter(DataLoader(both, 4)))["x"])
+    assert_same(next(iter(StreamingDataLoader(both, 4)))["x"], next(iter(DataLoader(both, 4)))["x"])
     with pytest.raises(RuntimeError, match="different columns"):
         list(StreamingDataLoader(StreamingDataset(tmp_path / "d"), 4))
 

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from launches import IS_SOAK, as_rank, pause
 from support import after_mounting, decodes, ids, leftovers, regions, wait_until, write_numbered
 from torch.utils.data import DataLoader
@@ -202,3 +203,30 @@ def test_ranks_and_workers_hold_one_copy(launch, large, tmp_path):
     print(f"{DATA_BYTES // MIB} MiB of data: PSS {one // MIB} MiB in 1 rank, {four // MIB} in 4")
     assert 0.8 * DATA_BYTES < one < 1.2 * DATA_BYTES
     assert four <= 1.2 * one
+
+
+def hold_generated(count):
+    """Tensors of about 1 MiB, with different row counts."""
+    tensors = (torch.full((1000 + n % 49, 256), float(n)) for n in range(count))
+    dataset = StreamingDataset.from_generator(lambda: tensors, name="rows", ragged="concat")
+    rows = sum(len(values) for values, _, _ in StreamingDataLoader(dataset, 1))
+    rows += sum(len(dataset[n]) for n in range(count))
+    pause()
+    return rows
+
+
+def test_four_ranks_hold_one_copy_of_generated_data(launch):
+    def measure(count):
+        ranks = [launch(hold_generated, count, **as_rank(rank, 4)) for rank in range(4)]
+        for rank in ranks:
+            rank.receive()
+        total = sum(proportional_bytes(rank.pid) for rank in ranks)
+        for rank in ranks:
+            rank.release()
+        assert sum(rank.result() for rank in ranks) == 5 * sum(1000 + n % 49 for n in range(count))
+        return total
+
+    count = 2048 if IS_SOAK else 1024
+    used = (measure(count + 8) - measure(8)) / (count * MIB)
+    print(f"{count} MiB of generated data: {used:.3f} times that in 4 ranks")
+    assert 0.9 < used <= 1.1

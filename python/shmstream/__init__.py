@@ -10,8 +10,10 @@ from shmstream.errors import ShmStreamError
 if TYPE_CHECKING:
     from shmstream.combined import CombinedStreamingDataset
     from shmstream.dataset import StreamingDataset
+    from shmstream.lengths import record_lengths
     from shmstream.loader import StreamingDataLoader
     from shmstream.merge import merge_index
+    from shmstream.ragged import Concat, Pack, Pad
     from shmstream.stream import Stream
     from shmstream.subset import train_test_split
     from shmstream.writer import MDSWriter
@@ -19,24 +21,32 @@ if TYPE_CHECKING:
 __version__ = _VERSION
 __all__ = [
     "CombinedStreamingDataset",
+    "Concat",
     "MDSWriter",
+    "Pack",
+    "Pad",
     "ShmStreamError",
     "Stream",
     "StreamingDataLoader",
     "StreamingDataset",
     "clean_stale_shared_memory",
     "merge_index",
+    "record_lengths",
     "train_test_split",
 ]
 
 # Imported on first use, so that the commands need neither torch nor numpy.
 _MODULES = {
     "CombinedStreamingDataset": "combined",
+    "Concat": "ragged",
     "MDSWriter": "writer",
+    "Pack": "ragged",
+    "Pad": "ragged",
     "Stream": "stream",
     "StreamingDataLoader": "loader",
     "StreamingDataset": "dataset",
     "merge_index": "merge",
+    "record_lengths": "lengths",
     "train_test_split": "subset",
 }
 

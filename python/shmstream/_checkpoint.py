@@ -51,7 +51,7 @@ def decode(state: Any, source: Source, is_shuffled: bool) -> Place:
             raise CheckpointError(
                 f"the checkpoint is of other data: {difference}. To start afresh, do not load it."
             )
-        place = _parse(state, source.sizes)
+        place = _parse(state, source.item_counts)
     except (ConfigError, KeyError, TypeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(f"the checkpoint is damaged: {problem}") from error

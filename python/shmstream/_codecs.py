@@ -25,6 +25,8 @@ _SCALAR_CODES = {
     "float16": "e", "float32": "f", "float64": "d",
 }  # fmt: skip
 
+NUMBER_TYPES = tuple(_SCALAR_CODES)
+
 
 class _Codec(NamedTuple):
     encode: Encode

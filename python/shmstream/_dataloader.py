@@ -4,18 +4,24 @@ PyTorch tells a dataset neither the loader's batch size nor when the rank starts
 loader's objects are found on the call stack.
 """
 
+import contextlib
 import sys
+import threading
 import weakref
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker as _torch_worker
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _T = TypeVar("_T")
+
+# Its `workers` are the `OwnWorkers` that this thread is starting.
+_starting = threading.local()
 
 
 def caller(kind: type[_T], *method_names: str) -> _T | None:
@@ -75,7 +81,54 @@ def state_for_workers() -> object:
 
 def worker_pass() -> object | None:
     """An object that is the same throughout one pass of this worker, and new in the next."""
-    return caller(_BaseDatasetFetcher, "__init__", "fetch")
+    own = getattr(get_worker_info(), "current_pass", None)
+    return own or caller(_BaseDatasetFetcher, "__init__", "fetch")
+
+
+class _Token:
+    """An object that can be referred to weakly."""
+
+
+def begin_worker_pass(number: int, workers: int, seed: int, dataset: Any) -> None:
+    """Makes `get_worker_info` work in one of `StreamingDataLoader`'s own workers."""
+    info = SimpleNamespace(id=number, num_workers=workers, seed=seed, dataset=dataset)
+    info.current_pass = _Token()
+    _torch_worker._worker_info = info  # type: ignore[assignment]
+
+
+def as_outside_worker(collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    """In a worker, `default_collate` would make a new shared segment for every tensor."""
+    info, _torch_worker._worker_info = _torch_worker._worker_info, None
+    try:
+        return collate_fn(samples)
+    finally:
+        _torch_worker._worker_info = info
+
+
+class OwnWorkers:
+    """What `Workers` is for a DataLoader, for the workers of a `StreamingDataLoader`."""
+
+    makes_passes = True
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.attachment: Any = None
+        self.begin_again: Callable[[], None] = lambda: None
+        self.note_fetch: Callable[[bool], None] = lambda _: None
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        _starting.workers = self
+        try:
+            yield
+        finally:
+            _starting.workers = None
+
+    def before_each_later_pass(self, callback: Callable[[], None]) -> None:
+        self.begin_again = callback
+
+    def after_each_fetch(self, callback: Callable[[bool], None]) -> None:
+        self.note_fetch = callback
 
 
 class Workers:
@@ -91,8 +144,14 @@ class Workers:
         self.makes_passes = isinstance(iterator._dataset, IterableDataset)
 
     @classmethod
-    def attached(cls, create: "Callable[[Workers], _T]") -> _T | None:
+    def attached(cls, create: "Callable[[Workers | OwnWorkers], _T]") -> _T | None:
         """What `create` made, once, for the iterator that is now starting its workers."""
+        own: OwnWorkers | None = getattr(_starting, "workers", None)
+        if own is not None and not get_worker_info():
+            # Weakly, because dropping them is what stops them.
+            made: _T = own.attachment or create(weakref.proxy(own))
+            own.attachment = made
+            return made
         # A forked worker still has its parent's frames.
         iterator = None if get_worker_info() else caller(_BaseDataLoaderIter, "__init__")
         if iterator is None or iterator._num_workers == 0:

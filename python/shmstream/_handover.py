@@ -78,7 +78,7 @@ class _Watched:
 class _Handover:
     """The passes of one DataLoader iterator's workers."""
 
-    def __init__(self, workers: _dataloader.Workers) -> None:
+    def __init__(self, workers: _dataloader.Workers | _dataloader.OwnWorkers) -> None:
         self._workers = workers
         self._inside = _find_passes(workers.loader.dataset)
         self._mailbox = Mailbox()

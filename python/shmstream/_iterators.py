@@ -1,6 +1,7 @@
 """Iterators around a native pass."""
 
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -13,9 +14,15 @@ IS_PADDING = contextvars.ContextVar("is_padding", default=False)
 class Mapped:
     """Like `map`, except that a `StopIteration` from the function cannot end the epoch early."""
 
-    def __init__(self, function: Callable[[Any], Any], items: Iterator[Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterator[Any],
+        last_id: Callable[[None], int | None] | None = None,
+    ) -> None:
         self._function = function
         self._items = items
+        self._last_id = last_id
 
     def __iter__(self) -> Self:
         return self
@@ -24,23 +31,37 @@ class Mapped:
         item = next(self._items)
         try:
             return self._function(item)
-        except StopIteration as error:
-            raise UsageError("the transform or __getitem__ raised StopIteration") from error
+        except Exception as error:
+            blame(error, self._last_id and self._last_id(None))
 
 
-def fetched(fetch: Callable[[int], Any], ids: Iterator[int]) -> Mapped:
-    """The samples with these ids, among which padding is inverted."""
+def blame(error: Exception, sample_id: int | None) -> NoReturn:
+    if sample_id is not None:
+        error.add_note(f"The sample's id is {sample_id}.")
+    if isinstance(error, StopIteration):
+        raise UsageError("the transform or __getitem__ raised StopIteration") from error
+    raise error
+
+
+def fetcher(fetch: Callable[[int], Any]) -> Callable[[int], Any]:
+    """For the ids of a pass, among which padding is inverted."""
 
     def sample(sample_id: int) -> Any:
-        if sample_id >= 0:
-            return fetch(sample_id)
-        token = IS_PADDING.set(True)
+        token = IS_PADDING.set(True) if sample_id < 0 else None
         try:
-            return fetch(~sample_id)
+            return fetch(max(sample_id, ~sample_id))
+        except Exception as error:
+            blame(error, max(sample_id, ~sample_id))
         finally:
-            IS_PADDING.reset(token)
+            if token is not None:
+                IS_PADDING.reset(token)
 
-    return Mapped(sample, ids)
+    return sample
+
+
+def chunked(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    while len(chunk := list(itertools.islice(items, size))) >= (size if drop_last else 1):
+        yield chunk
 
 
 class Failing:

@@ -158,4 +158,9 @@ def find_job(job_id: str | None, group_size: int | None) -> Job:
         return Job(f"slurm{os.environ.get('SLURM_JOB_ID', '')}", step, is_certain=True)
     if is_standard or count("OMPI_COMM_WORLD_SIZE") > 1 or count("PMI_SIZE") > 1:
         return Job(f"parent{os.getppid()}", os.readlink("/proc/self/ns/pid"))
+    return private_job()
+
+
+def private_job() -> Job:
+    """This process and its workers."""
     return Job("process", _PRIVATE_TOKEN)

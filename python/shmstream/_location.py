@@ -45,6 +45,11 @@ class Location:
     root: Path | Url
     # The directory to keep the cache in, and the split's directory there.
     local: tuple[Path, Path] | None
+    # Keeps a dataset that was built for the job, for as long as this process can read it.
+    workshop: _native.Workshop | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"workshop": None}
 
     def __str__(self) -> str:
         return str(self.root)

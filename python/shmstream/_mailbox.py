@@ -24,9 +24,16 @@ class Mailbox:
         os.pwrite(self._descriptor, json.dumps(message).encode(), 0)
 
     def read(self) -> Any:
-        text = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0).decode()
         # The end of a longer, earlier message may follow.
-        return json.JSONDecoder().raw_decode(text)[0]
+        return json.JSONDecoder().raw_decode(self.content().decode())[0]
+
+    def append(self, data: bytes) -> int:
+        """For use as a log that several processes add to. Returns its new size."""
+        os.pwritev(self._descriptor, [data], 0, os.RWF_APPEND)
+        return os.fstat(self._descriptor).st_size
+
+    def content(self) -> bytes:
+        return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
 
 
 def _receive(handle: Any) -> Mailbox:

@@ -52,6 +52,8 @@ class Settings:
     sampling_method: str = ""
     batching_method: str = ""
     tail: str = ""
+    # Whether each of the dataset's items is a batch.
+    is_batched: bool = False
     # Each stream's samples in an epoch.
     counts: list[int] = field(default_factory=list)
 
@@ -60,6 +62,13 @@ class Settings:
         return sum(self.counts) == ENDLESS
 
     def batch_size_under(self, of_loader: int | None) -> int:
+        if self.is_batched:
+            if of_loader is not None or self.batch_size is not None:
+                raise ConfigError(
+                    "with max_tokens the dataset makes its own batches: give it no batch_size, and "
+                    "give a DataLoader batch_size=None"
+                )
+            return 1
         if of_loader is not None and self.batch_size not in (None, of_loader):
             raise ConfigError(
                 f"the dataset has batch_size={self.batch_size} but its loader has "
@@ -81,7 +90,9 @@ class Order:
     @property
     def depends_on_epoch(self) -> bool:
         settings = self.settings
-        is_whole = settings.counts == self.source.sizes and settings.batching_method == "random"
+        is_whole = (
+            settings.counts == self.source.item_counts and settings.batching_method == "random"
+        )
         return settings.shuffle or not (is_whole or settings.sampling_method == "fixed")
 
     def start_of(self, epoch: int, origin: Position | None = None) -> Position:
@@ -131,9 +142,7 @@ class Order:
 
     def plan(self, at: Position) -> OrderPlan:
         streams = []
-        for n, (selection, weight) in enumerate(
-            zip(self.source.selections, at.weights, strict=True)
-        ):
+        for n, (selection, weight) in enumerate(zip(self.source.items, at.weights, strict=True)):
             round_len = self._round_len(at, n)
             rounds, offset = divmod(at.draws[n], round_len)
             shapes = at.shapes[n], at.later_shapes[n]
@@ -179,7 +188,7 @@ class Order:
         blocks = {"random": 1, "device_per_stream": layout.batch_size}
         shuffle = "global" if settings.shuffle_algo == "naive" else "windows"
         how = shuffle if after.is_shuffled else "off", settings.shuffle_block_size, after.lanes
-        streams, total = zip(self.source.selections, counts, strict=True), sum(counts)
+        streams, total = zip(self.source.items, counts, strict=True), sum(counts)
         new = after._replace(
             earlier=0,
             offset=0,
@@ -199,7 +208,7 @@ class Order:
 
     def _shape(self, old: Position, new: Position, stream: int) -> list[int]:
         """A cycle that has begun keeps its shape, or it would repeat samples."""
-        size, round_len = self.source.sizes[stream] or 1, self._round_len(new, stream)
+        size, round_len = self.source.item_counts[stream] or 1, self._round_len(new, stream)
 
         def cycle_start(draw: int) -> int:
             return draw - draw % round_len % size
@@ -211,7 +220,7 @@ class Order:
         return (old.shapes if is_same_cycle else old.later_shapes)[stream]
 
     def _round_len(self, at: Position, stream: int) -> int:
-        return (at.counts if at.is_fixed else self.source.sizes)[stream] or 1
+        return (at.counts if at.is_fixed else self.source.item_counts)[stream] or 1
 
     def _keeps_batches(self, at: Position) -> bool:
         """Whether the rest of the schedule, cut into today's batches, suits the batching method."""

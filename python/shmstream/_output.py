@@ -1,11 +1,12 @@
 """Where a writer's files go: a directory, a prefix in an object store, or both."""
 
 import os
-from collections.abc import Iterable
+import secrets
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shmstream import _index_file, _native
+from shmstream import _index_file, _lengths, _native
 from shmstream._index_file import NAME, SHARD_NAME, UNFINISHED_NAME
 from shmstream._location import Url
 from shmstream.errors import ConfigError, OutputExistsError
@@ -17,7 +18,7 @@ class Output:
     def __init__(self, directory: Path | None, url: Url | None, exist_ok: bool) -> None:
         self.directory = directory
         self.bucket = None if url is None else writable(url)
-        self._name = str(url or directory)
+        self._url = url
         self._draft = None
         uploaded = [] if self.bucket is None else self.bucket.list()
         _check_empty(url, uploaded, exist_ok)
@@ -35,9 +36,14 @@ class Output:
                 self.bucket.delete(name)
 
     def __str__(self) -> str:
-        return self._name
+        return str(self._url or self.directory)
 
-    def publish(self, shards: list[dict[str, Any]]) -> None:
+    def publish(self, shards: list[dict[str, Any]], lengths: Mapping[str, Any]) -> None:
+        if lengths and shards:
+            content = _lengths.Record(_lengths.sizes_in(shards), lengths).encode()
+            for place in (self.directory, self._url):
+                if place is not None:
+                    replace(place, _lengths.NAME, content)
         if self._draft is not None:
             with _index_file.storage_errors(f"write the index in {self.directory}"):
                 self._draft.publish(shards)
@@ -61,6 +67,16 @@ def writable(url: Url) -> _native.Bucket:
     return _native.Bucket(address)
 
 
+def replace(place: Path | Url, name: str, content: bytes) -> None:
+    """Writes a file in one step."""
+    if isinstance(place, Url):
+        return writable(place).write(name, content)
+    with _index_file.storage_errors(f"write {place / name}"):
+        draft = place / f".{name}.{secrets.token_hex(8)}"
+        draft.write_bytes(content)
+        draft.replace(place / name)
+
+
 def _check_empty(place: object, content: Iterable[object], exist_ok: bool) -> None:
     if not exist_ok and any(content):
         raise OutputExistsError(
@@ -71,4 +87,5 @@ def _check_empty(place: object, content: Iterable[object], exist_ok: bool) -> No
 
 def _earlier_dataset(names: list[str]) -> list[str]:
     """The index comes first, so that what is left never looks complete."""
-    return [NAME] * (NAME in names) + [name for name in names if SHARD_NAME.fullmatch(name)]
+    own = [name for name in (NAME, _lengths.NAME) if name in names]
+    return own + [name for name in names if SHARD_NAME.fullmatch(name)]

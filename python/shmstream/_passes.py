@@ -14,7 +14,7 @@ from shmstream._identity import Identity, Ranks
 from shmstream._launchers import Job
 from shmstream._native import Reader
 from shmstream._order import Layout, Order, Settings
-from shmstream._position import Place
+from shmstream._position import Place, Position
 from shmstream._reading import Reading, Turns
 from shmstream._source import Source
 from shmstream._upcoming import Upcoming
@@ -71,6 +71,12 @@ class Passes:
 
     def job(self) -> Job:
         return self._ticket.job() if self._ticket else self.identity.job()
+
+    def assignment(self) -> tuple[int, Position, int]:
+        """In a worker: its rank, where the pass starts, and the positions in each step."""
+        assert self._ticket is not None
+        ranks, batch_size = self._ticket.ranks(), self._ticket.batch_size() or 1
+        return ranks.rank, self._ticket.place().position, batch_size * ranks.world_size
 
     def joined_reader(self) -> Reader:
         shards = self.source.shards

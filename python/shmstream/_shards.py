@@ -3,16 +3,19 @@
 import functools
 import multiprocessing.util
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
 
-from shmstream import _codecs, _native
+from shmstream import _codecs, _collate, _native
+from shmstream._arrangement import Arrangement, Request
 from shmstream._launchers import Job
 from shmstream._location import Location
-from shmstream.errors import CollateError
+from shmstream._structure import Structure
+
+_UNPICKLED = ("reader", "restore_sample", "restore_batch")
 
 
 @dataclass(eq=False)
@@ -24,6 +27,8 @@ class Shards:
     sample_info: bool
     shm_limit: int | None
     cache_limit: int | None
+    arrangement: Arrangement
+    structure: Structure | None = None
     # Which version of each stream was found first. Copies hold to that one.
     stamps: list[Any] | None = None
 
@@ -31,7 +36,7 @@ class Shards:
         self.stamps = self.reader.stamps
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "reader"}
+        return {name: value for name, value in vars(self).items() if name not in _UNPICKLED}
 
     # Opened again on first use after unpickling, where a worker can report an error.
     @functools.cached_property
@@ -39,30 +44,37 @@ class Shards:
         decoder_for = functools.partial(_codecs.decoder, allow_unsafe=self.allow_unsafe_types)
         streams = zip(self.locations, self.stamps or [None] * len(self.locations), strict=True)
         places = [(location.open(), location.local, stamp) for location, stamp in streams]
-        return _native.Reader(places, self, decoder_for, torch.from_numpy, _collate)
+        return _native.Reader(
+            places, self, self._resolve, decoder_for, torch.from_numpy, _collate.stack
+        )
+
+    def _resolve(self, stored: Sequence[tuple[str, bool, bool]]) -> Request:
+        self.varying_columns = {name for name, _, varies in stored if varies}
+        self.request = self.arrangement.resolve(self.columns, self.structure, stored)
+        return self.request
+
+    @functools.cached_property
+    def restore_sample(self) -> Callable[[Any], Any] | None:
+        return self._restorer(is_batch=False)
+
+    @functools.cached_property
+    def restore_batch(self) -> Callable[[Any], Any] | None:
+        return self._restorer(is_batch=True)
+
+    def _restorer(self, is_batch: bool) -> Callable[[Any], Any] | None:
+        stays_flat = self.arrangement.pack is not None
+        return self.structure.restorer(is_batch, stays_flat) if self.structure else None
 
     def join(self, job: Job) -> _native.Reader:
         """Makes the reader ready for use in this process."""
         self.reader.check_unchanged()
-        _leave_jobs_at_exit(os.getpid())
+        leave_jobs_at_exit(os.getpid())
         self.reader.join(job.label, job.token, self.shm_limit, self.cache_limit)
         return self.reader
 
 
 @functools.cache
-def _leave_jobs_at_exit(_pid: int) -> None:
+def leave_jobs_at_exit(_pid: int) -> None:
     # Unlike atexit, this also runs in multiprocessing's children. A negative priority puts it after
     # DataLoader workers have been stopped, so the last member to leave is never one that is killed.
     multiprocessing.util.Finalize(None, _native.leave_jobs, exitpriority=-100)
-
-
-def _collate(column: str | None, values: list[Any]) -> Any:
-    """For the values that have no native way of stacking."""
-    try:
-        return default_collate(values)
-    except (KeyError, RuntimeError, TypeError) as error:
-        what = "samples with different columns" if column is None else f"column {column!r}"
-        raise CollateError(
-            f"cannot make a batch of {what}: {error}. Pass a transform or a collate_fn, "
-            "or choose other columns with columns=[...]."
-        ) from error

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from shmstream._lengths import Lengths
 from shmstream._native import Selection
 from shmstream._shards import Shards
 from shmstream.errors import CorruptDataError, StorageError
@@ -35,9 +36,13 @@ class Source:
     shards: Shards
     # For each stream.
     narrowings: list[list[Narrowing]]
+    # For each stream, if documents are grouped.
+    lengths: list[Lengths]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "selections"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("selections", "items")
+        }
 
     @functools.cached_property
     def selections(self) -> list[Selection]:
@@ -48,20 +53,33 @@ class Source:
     def sizes(self) -> list[int]:
         return [selection.samples for selection in self.selections]
 
+    @functools.cached_property
+    def items(self) -> list[Selection]:
+        """What the order deals out: samples, packed rows, or batches under a budget."""
+        if not self.lengths:
+            return self.selections
+        streams = enumerate(zip(self.selections, self.lengths, strict=True))
+        return [self.shards.reader.group(stream, *documents) for stream, documents in streams]
+
+    @functools.cached_property
+    def item_counts(self) -> list[int]:
+        return [selection.samples for selection in self.items]
+
     @property
     def names(self) -> list[str]:
         return [f"stream {n} ({where})" for n, where in enumerate(self.shards.locations)]
 
     def narrowed(self, narrowings: Sequence[Narrowing]) -> "Source":
         both = zip(self.narrowings, narrowings, strict=True)
-        return Source(self.shards, [[*earlier, last] for earlier, last in both])
+        return Source(self.shards, [[*earlier, last] for earlier, last in both], self.lengths)
 
     def id_at(self, place: int) -> int:
         return self.shards.reader.id_at(self.selections, place)
 
     @functools.cached_property
     def fingerprints(self) -> list[Fingerprint]:
-        reader = self.shards.reader
+        reader, grouping = self.shards.reader, self.shards.request.grouping
+        last = [Narrowing(grouping.column, grouping[1:])] if grouping else []
 
         def content(stream: int) -> str | None:
             try:
@@ -74,7 +92,7 @@ class Source:
                 samples=self.sizes[stream],
                 index=f"{reader.index_digest(stream):016x}",
                 content=content(stream),
-                subset=_digest(steps) if steps else None,
+                subset=_digest(steps + last) if steps or last else None,
             )
             for stream, steps in enumerate(self.narrowings)
         ]
@@ -91,7 +109,7 @@ class Source:
             if ours["content"] and other["content"] and ours["content"] != other["content"]:
                 return f"its shards' content is not that of {name}"
             if ours["subset"] != other["subset"]:
-                return f"it is another subset of {name}"
+                return f"it is another subset of {name}, or has another pack or max_tokens"
         return None
 
 

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmstream import _arguments
+from shmstream._arrangement import Arrangement
 from shmstream._passes import Passes
+from shmstream._shards import Shards
 from shmstream._source import Source
 from shmstream._weights import apportion, share_out
 from shmstream.dataset import StreamingDataset
@@ -24,7 +26,7 @@ _SHARED_SETTINGS = (
     "sampling_method",
     "tail",
 )
-_SHARED_OPTIONS = ("validate_hash", "sample_info", "shm_limit", "cache_limit")
+_SHARED_OPTIONS = ("validate_hash", "sample_info", "shm_limit", "cache_limit", "arrangement")
 
 
 class CombinedStreamingDataset(Subset):
@@ -70,16 +72,23 @@ class _Joined(StreamingDataset):
         sources = [dataset._passes.source for dataset in datasets]
         wholes = [each._whole if isinstance(each, Subset) else each for each in datasets]
         first = sources[0].shards
-        is_native = all(source.shards.columns == first.columns for source in sources)
+        is_native = all(
+            (source.shards.columns, source.shards.structure) == (first.columns, first.structure)
+            for source in sources
+        )
         self._is_native = is_native and not any(each._runs_python_per_sample() for each in wholes)
         shards = dataclasses.replace(
             first,
             locations=[where for source in sources for where in source.shards.locations],
             stamps=[stamp for source in sources for stamp in source.shards.reader.stamps],
             columns=first.columns if self._is_native else [],
+            arrangement=first.arrangement if self._is_native else _ragged_only(first),
+            structure=first.structure if self._is_native else None,
             allow_unsafe_types=any(source.shards.allow_unsafe_types for source in sources),
         )
-        self.source = Source(shards, [steps for source in sources for steps in source.narrowings])
+        narrowings = [steps for source in sources for steps in source.narrowings]
+        self.source = Source(shards, narrowings, [n for source in sources for n in source.lengths])
+        self._skips = datasets[0]._skips
         self.streams = [stream for dataset in datasets for stream in dataset.streams]
         self._parts = _Parts(wholes)
         self.num_samples = self._parts.starts[-1]
@@ -99,6 +108,16 @@ class _Joined(StreamingDataset):
 
     def _overrides(self, name: str) -> bool:
         return name == "get_item" and not self._is_native
+
+
+def _ragged_only(shards: Shards) -> Arrangement:
+    """For a mixture whose parts read their own samples."""
+    if shards.request.grouping:
+        raise ConfigError(
+            "with pack or max_tokens, the datasets need the same columns and no transform or "
+            "override: use batch_transform on the loader"
+        )
+    return Arrangement.of(shards.request.ragged, None, None, None, None)
 
 
 class _Parts:

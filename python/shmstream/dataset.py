@@ -13,6 +13,7 @@ from shmstream import (
     _accelerate,
     _arguments,
     _checkpoint,
+    _collate,
     _dataloader,
     _iterators,
     _lightning,
@@ -22,14 +23,18 @@ from shmstream import (
     _weights,
 )
 from shmstream._arguments import MAX_EPOCH, MAX_LANES, MAX_SEED, PathLike
+from shmstream._arrangement import Arrangement, Ragged
 from shmstream._identity import Identity
 from shmstream._order import Settings
 from shmstream._passes import Passes
 from shmstream._plan import Plan
 from shmstream._position import BATCHING_METHODS
 from shmstream._shards import Shards
+from shmstream._skipping import Skips
 from shmstream._source import Source
 from shmstream.errors import ConfigError, EndlessError
+from shmstream.lengths import find_lengths
+from shmstream.ragged import Pack
 from shmstream.stream import Stream
 
 _SHUFFLE_ALGOS = ("py1e", "py1br", "py1s", "py2s", "naive")
@@ -72,6 +77,13 @@ class StreamingDataset(IterableDataset[Any]):
         columns: The columns to read, in this order. By default, all.
         sample_info: Whether samples also have `_id`, `_stream` and `_is_padding`.
         transform: Applied to each sample by `__getitem__`.
+        max_bad_samples: How many samples that are damaged, or that Python code fails on, this rank
+            may replace with a repeat before it raises.
+        ragged: For each array column of varying length, or for all, how it makes a batch.
+        dtypes: Wider integer types for columns, as in `{"tokens": "int64"}`.
+        pack: Makes the samples rows of this many tokens, cut from the joined documents.
+        max_tokens: Makes the items batches of similar lengths, with at most this many tokens.
+        length_column: The array whose first axis those two count, if there are several.
         rank: With `world_size`, in place of the process group's or the launcher's.
         world_size: See `rank`.
         process_group: The ranks that read different samples, as a `ProcessGroup` or one dimension
@@ -98,6 +110,7 @@ class StreamingDataset(IterableDataset[Any]):
     tail: str = _setting("tail")
     # Private, because subclasses written for MosaicML apply a `transform` of their own.
     __transform: Callable[[Any], Any] | None = None
+    _skips: Skips | None = None
 
     def __init__(
         self,
@@ -120,6 +133,12 @@ class StreamingDataset(IterableDataset[Any]):
         columns: Sequence[str] | None = None,
         sample_info: bool = False,
         transform: Callable[[Any], Any] | None = None,
+        max_bad_samples: int = 0,
+        ragged: Mapping[str, Ragged | str] | Ragged | str | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        pack: Pack | int | None = None,
+        max_tokens: int | None = None,
+        length_column: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
@@ -159,6 +178,10 @@ class StreamingDataset(IterableDataset[Any]):
         if transform is not None and not callable(transform):
             raise ConfigError(f"transform must be callable, not {transform!r}")
         self.__transform = transform
+        if _arguments.integer("max_bad_samples", max_bad_samples, 0, _weights.ENDLESS):
+            self._skips = Skips(max_bad_samples)
+        arrangement = Arrangement.of(ragged, dtypes, pack, max_tokens, length_column)
+        self._settings.is_batched = max_tokens is not None
         shards = Shards(
             [
                 stream._locate(split, storage_options, download_retry, download_timeout)
@@ -170,17 +193,51 @@ class StreamingDataset(IterableDataset[Any]):
             bool(sample_info),
             _arguments.byte_count("shm_limit", shm_limit, 0),
             _arguments.byte_count("cache_limit", cache_limit, 0),
+            arrangement,
+            self.streams[0]._structure,
         )
-        source = Source(shards, [[] for _ in self.streams])
+        if not self._runs_python_per_sample():
+            shards.request.check_all_stored()
+        lengths = []
+        if (grouping := shards.request.grouping) is not None:
+            if self._reads_by_id():
+                raise ConfigError(
+                    "pack and max_tokens need every stored sample as it is, so they rule out "
+                    "max_bad_samples and an override of get_item or __getitem__: use a transform"
+                )
+            lengths = [find_lengths(shards, n, grouping.column) for n in range(len(self.streams))]
+        source = Source(shards, [[] for _ in self.streams], lengths)
         self.num_samples: int = sum(source.sizes)
         self._settings.counts = _weights.count_samples(
-            self.streams, source.names, source.sizes, epoch_size
+            self.streams, source.names, source.item_counts, epoch_size
         )
         identity = Identity.of(rank, world_size, process_group, replication, job_id)
         self._passes = Passes(source, self._settings, identity)
         # Here, because such a job hangs before it reads any data.
         if mismatch := _slurm.gpu_mismatch():
             warnings.warn(mismatch, stacklevel=2)
+
+    @classmethod
+    def from_generator(
+        cls,
+        fn: Callable[[], Iterable[Any]],
+        *,
+        name: str,
+        persist: PathLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """A dataset that one process of each node builds in memory for all of the job's others.
+
+        Args:
+            fn: Gives all of the samples: dicts, tuples or bare values of arrays, tensors, numbers,
+                strings and bytes. Every sample must be like the first.
+            name: Tells the job's datasets apart.
+            persist: A directory to build it in instead, where later launches find it.
+            options: The dataset's other arguments.
+        """
+        from shmstream._building import build
+
+        return cls(streams=[build(fn, name, persist, options)], **options)
 
     # Made on first use, because a subclass may set an attribute before it calls `__init__`.
     @functools.cached_property
@@ -196,6 +253,11 @@ class StreamingDataset(IterableDataset[Any]):
     def epoch_size(self) -> float:
         """The number of samples in an epoch, on all ranks together."""
         return math.inf if self._settings.is_endless else sum(self._settings.counts)
+
+    @property
+    def bad_samples(self) -> list[int]:
+        """The ids that this rank has replaced so far, under `max_bad_samples`."""
+        return self._skips.ids if self._skips else []
 
     @property
     def next_epoch(self) -> int:
@@ -243,6 +305,10 @@ class StreamingDataset(IterableDataset[Any]):
 
         return select(self, ids)
 
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """A `collate_fn` for PyTorch's `DataLoader` that heeds `ragged` and `pack`."""
+        return _collate.collate(samples, self._passes.source.shards.request)
+
     def __len__(self) -> int:
         """The number of samples that this rank reads in a whole epoch."""
         if self._settings.is_endless:
@@ -255,7 +321,9 @@ class StreamingDataset(IterableDataset[Any]):
 
     def get_item(self, sample_id: int) -> Any:
         """The stored sample with this id. Ids count through all shards, unshuffled."""
-        return self._passes.joined_reader().get(sample_id, _iterators.IS_PADDING.get())
+        sample = self._passes.joined_reader().get(sample_id, _iterators.IS_PADDING.get())
+        restore = self._passes.source.shards.restore_sample
+        return sample if restore is None else restore(sample)
 
     def __getitem__(self, at: Any) -> Any:
         """One sample, transformed. A slice, list or array of ids gives a list."""
@@ -270,18 +338,14 @@ class StreamingDataset(IterableDataset[Any]):
 
     def _transformed(self, sample_id: int) -> Any:
         sample = self.get_item(sample_id)
-        return sample if self.__transform is None else self.__transform(sample)
+        # With `pack`, the transform is one of rows.
+        if self.__transform is None or self._passes.source.shards.arrangement.pack:
+            return sample
+        return self.__transform(sample)
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            if self._overrides("__getitem__") or self._overrides("get_item"):
-                return _iterators.fetched(self.__getitem__, self._read(_native.Reader.read_ids))
-            samples = self._read(_native.Reader.read_samples)
-            return (
-                samples
-                if self.__transform is None
-                else _iterators.Mapped(self.__transform, samples)
-            )
+            return self._batches(None, None, None) if self._settings.is_batched else self._samples()
         except Exception as error:
             # Raising here would kill a persistent worker, or make Lightning hide the message.
             if get_worker_info() is None and _lightning.training() is None:
@@ -291,9 +355,50 @@ class StreamingDataset(IterableDataset[Any]):
     def _overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(StreamingDataset, name)
 
+    def _reads_by_id(self) -> bool:
+        return bool(self._skips) or self._overrides("__getitem__") or self._overrides("get_item")
+
     def _runs_python_per_sample(self) -> bool:
-        hooks = ("__getitem__", "get_item", "__iter__")
-        return self.__transform is not None or any(map(self._overrides, hooks))
+        return self.__transform is not None or self._reads_by_id() or self._overrides("__iter__")
+
+    def _samples(self) -> Iterator[Any]:
+        if self._reads_by_id():
+            fetch, ids = _iterators.fetcher(self.__getitem__), self._read(_native.Reader.read_ids)
+            return self._skips.fetched(fetch, ids) if self._skips else _iterators.Mapped(fetch, ids)
+        opened = self._read(_native.Reader.read_samples)
+        samples: Iterator[Any] = opened
+        for step in self._steps():
+            samples = _iterators.Mapped(step, samples, opened.last_id)
+        return samples
+
+    def _steps(self) -> list[Callable[[Any], Any]]:
+        steps = self._passes.source.shards.restore_sample, self.__transform
+        return [step for step in steps if step is not None]
+
+    def _batches(
+        self,
+        loader: _dataloader.Loader | None,
+        collate_fn: Callable[[list[Any]], Any] | None,
+        depth: int | None,
+    ) -> Iterator[Any]:
+        """This process's batches of the next pass, as the core puts them together."""
+        drop_last = loader is not None and loader.drop_last
+        if collate_fn is None and self.__transform is None:
+            batches = self._read(lambda r, plan: r.read_batches(plan, drop_last, depth), loader)
+            restore = self._passes.source.shards.restore_batch
+            return batches if restore is None else map(restore, batches)
+        lists, steps = self._read(_native.Reader.read_lists, loader), self._steps()
+
+        def finish(samples: list[Any]) -> Any:
+            for step in steps:
+                for row, sample in enumerate(samples):
+                    try:
+                        samples[row] = step(sample)
+                    except Exception as error:
+                        _iterators.blame(error, lists.last_id(row))
+            return (collate_fn or self.collate)(samples)
+
+        return _iterators.Mapped(finish, lists)
 
     def _state(self, loader: _dataloader.Loader | None) -> dict[str, Any]:
         reading = self._passes.current()

@@ -13,6 +13,14 @@ class UsageError(ShmStreamError, RuntimeError):
     """A call came at the wrong time or in the wrong place."""
 
 
+class WorkerError(ShmStreamError, RuntimeError):
+    """A worker process died, timed out, or raised something that cannot be passed on."""
+
+
+class BuildError(ShmStreamError, RuntimeError):
+    """The function of `from_generator` raised in another process."""
+
+
 class CheckpointError(ShmStreamError, ValueError):
     """A state cannot be resumed exactly."""
 

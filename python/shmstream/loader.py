@@ -1,19 +1,23 @@
 """The loader."""
 
-import itertools
+import functools
+import multiprocessing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate, default_convert
 
-from shmstream import _arguments, _dataloader, _lightning
+from shmstream import _arguments, _dataloader, _iterators, _lightning
 from shmstream._reading import Reading
 from shmstream._weights import ENDLESS
+from shmstream._workers.pool import Pool
+from shmstream._workers.worker import Task
 from shmstream.dataset import StreamingDataset
-from shmstream.errors import ConfigError, UsageError
+from shmstream.errors import ConfigError
 
 _MAX_DEPTH = 4096
+_WORKER_DEPTH = 2
 
 
 def _shared_with_stock(name: str) -> Any:
@@ -27,9 +31,9 @@ def _shared_with_stock(name: str) -> Any:
 class StreamingDataLoader:
     """Gives the same batches as `DataLoader`, and takes its arguments.
 
-    Rust threads assemble the batches, and `num_workers` is not used, unless Python code must run
-    for each sample: a `transform`, an override in a subclass, or a `collate_fn`. Then a
-    `DataLoader` with these arguments does the work.
+    Rust threads assemble the batches, and `num_workers` is not used, unless Python code must run: a
+    `transform`, an override in a subclass, a `collate_fn` or a `batch_transform`. Then that many
+    worker processes run it, and hand their batches over in shared memory.
 
     A pass takes its epoch at its first batch, and counts as that epoch from its second. A bare
     `iter()` or a look at one batch therefore changes nothing.
@@ -38,6 +42,7 @@ class StreamingDataLoader:
         dataset: What to read.
         batch_size: By default the dataset's, or else 1. `None` gives single samples.
         prefetch_factor: How many batches to keep ready. By default it suits their size.
+        batch_transform: Applied to each finished batch.
         options: The other arguments of `DataLoader`.
     """
 
@@ -61,6 +66,7 @@ class StreamingDataLoader:
         drop_last: bool = False,
         *,
         prefetch_factor: int | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(dataset, StreamingDataset):
@@ -73,11 +79,14 @@ class StreamingDataLoader:
                 "the dataset decides the order: pass shuffle=True to it, and no sampler"
             )
         if batch_size is ...:  # type: ignore[comparison-overlap]
-            batch_size = dataset.batch_size or 1
+            batch_size = None if dataset._settings.is_batched else dataset.batch_size or 1
         batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
         dataset._settings.batch_size_under(batch_size)
         self._depth = _arguments.optional_integer("prefetch_factor", prefetch_factor, 1, _MAX_DEPTH)
-        self._stock_passes = 0
+        if batch_transform is not None and not callable(batch_transform):
+            raise ConfigError(f"batch_transform must be callable, not {batch_transform!r}")
+        self.batch_transform = batch_transform
+        self._pool: Pool | None = None
         try:
             self._stock = DataLoader(
                 dataset,
@@ -91,6 +100,9 @@ class StreamingDataLoader:
             )
         except ValueError as error:
             raise ConfigError(str(error)) from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pool": None}
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass."""
@@ -128,34 +140,63 @@ class StreamingDataLoader:
         return _dataloader.Loader(self.dataset, self.batch_size, self.drop_last)
 
     def _start(self) -> Iterator[Any]:
-        if (
-            self.batch_size is None
-            or self.collate_fn is not default_collate
-            or self.dataset._runs_python_per_sample()
-        ):
-            return self._start_stock()
-        batches = self.dataset._read(
-            lambda reader, plan: reader.read_batches(plan, self.drop_last, self._depth),
-            self._description(),
-        )
+        is_default = self.collate_fn in (default_collate, default_convert, self.dataset.collate)
+        collate_fn = None if is_default else self.collate_fn
+        recipe = _Recipe(self._description(), collate_fn, self.batch_transform, self._depth)
+        if self.num_workers and (self.batch_transform or not recipe.is_native):
+            batches = self._start_workers(recipe._replace(depth=None))
+        else:
+            batches = recipe.batches()
         if self.pin_memory and torch.cuda.is_available():
             return map(_dataloader.pin_memory, batches)
         return batches
 
-    def _start_stock(self) -> Iterator[Any]:
-        batches = iter(self._stock)
-        if not self._stock.persistent_workers:
-            return batches
-        self._stock_passes += 1
-        number = self._stock_passes
+    def _start_workers(self, recipe: "_Recipe") -> Iterator[Any]:
+        stock, pool = self._stock, self._pool
+        if pool is None or not pool.is_usable:
+            seed = 0 if stock.generator is None else stock.generator.initial_seed()
+            depth, init = self._depth or _WORKER_DEPTH, stock.worker_init_fn
+            task = Task(self.dataset, recipe.batches, self.num_workers, depth, init, seed)
+            context = stock.multiprocessing_context or multiprocessing.get_context()
+            loader = recipe.loader._replace(workers=self.num_workers)
+            pool = Pool(loader, task, context, stock.timeout)
+            self._pool = pool if stock.persistent_workers else None
+        return pool.begin(is_last=not stock.persistent_workers)
 
-        # Persistent workers have one iterator, which a later pass starts again.
-        def next_batch(_: None) -> Any:
-            if number != self._stock_passes:
-                raise UsageError("a later pass has taken over the loader's persistent workers")
-            return next(batches)
 
-        return map(next_batch, itertools.repeat(None))
+class _Recipe(NamedTuple):
+    """How a rank, or each of its workers, makes batches."""
+
+    loader: _dataloader.Loader
+    collate_fn: Callable[[Any], Any] | None
+    batch_transform: Callable[[Any], Any] | None
+    depth: int | None
+
+    @property
+    def is_native(self) -> bool:
+        dataset = self.loader.dataset
+        has_batches = self.loader.batch_size is not None or dataset._settings.is_batched
+        return has_batches and self.collate_fn is None and not dataset._runs_python_per_sample()
+
+    def batches(self) -> Iterator[Any]:
+        batches = self._collated()
+        transform = self.batch_transform
+        return batches if transform is None else _iterators.Mapped(transform, batches)
+
+    def _collated(self) -> Iterator[Any]:
+        dataset: StreamingDataset = self.loader.dataset
+        size, is_batched = self.loader.batch_size, dataset._settings.is_batched
+        default = default_convert if size is None else dataset.collate
+        collate_fn = functools.partial(_dataloader.as_outside_worker, self.collate_fn or default)
+        if self.is_native or (is_batched and not dataset._overrides("__iter__")):
+            return dataset._batches(self.loader, self.collate_fn and collate_fn, self.depth)
+        if torch.utils.data.get_worker_info() is None:
+            # The dataset learns the batch size from a DataLoader, also through an `__iter__`.
+            options = {"collate_fn": collate_fn, "drop_last": self.loader.drop_last}
+            return iter(DataLoader(dataset, size, **options))  # type: ignore[arg-type]
+        items = iter(dataset)
+        lists = items if size is None else _iterators.chunked(items, size, self.loader.drop_last)
+        return _iterators.Mapped(collate_fn, lists)
 
 
 class _Sampler:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from shmstream import _index_file, _location, _output
+from shmstream import _index_file, _lengths, _location, _output
 from shmstream._arguments import PathLike
 from shmstream._index_file import NAME, SHARD_NAME, UNFINISHED_NAME
+from shmstream._lengths import Record
 from shmstream._location import Url
 from shmstream.errors import ConfigError, CorruptDataError, NotFoundError, OutputExistsError
 
@@ -48,7 +49,7 @@ def merge_index(
             indexes = [root.relative(parse("an index", path)) for path in root_or_indexes]
         if not indexes:
             raise NotFoundError(f"there is no {NAME} below {root.place} to merge")
-        root.publish([shard for index in indexes for shard in root.shards_of(index)])
+        root.publish([(index, root.shards_of(index)) for index in indexes])
 
 
 class _Root:
@@ -71,8 +72,7 @@ class _Root:
 
     def shards_of(self, index: PurePosixPath) -> Shards:
         """With their names as seen from the root."""
-        path = self.place / str(index)
-        text = self._bucket.read(str(index)) if self._bucket else Path(str(path)).read_bytes()
+        path, text = self.place / str(index), self._read(index)
         try:
             content = json.loads(text)
             if content["version"] != _index_file.VERSION:
@@ -86,14 +86,32 @@ class _Root:
             raise CorruptDataError(f"{path} is not an MDS index: {error!r}") from error
         return shards
 
-    def publish(self, shards: Shards) -> None:
+    def publish(self, parts: list[tuple[PurePosixPath, Shards]]) -> None:
         path = self.place / NAME
         if path.exists() if isinstance(path, Path) else PurePosixPath(NAME) in self.files:
             raise OutputExistsError(f"{path} exists: delete it to merge again")
+        lengths = Record.joined([self._lengths(*part) for part in parts])
+        if lengths.columns:
+            _output.replace(self.place, _lengths.NAME, lengths.encode())
+        shards = [shard for _, own in parts for shard in own]
         if self._bucket is not None:
             self._bucket.write(NAME, _index_file.encode(shards))
         else:
             _index_file.IndexDraft(Path(str(self.place))).publish(shards)
+
+    def _lengths(self, index: PurePosixPath, shards: Shards) -> Record:
+        try:
+            return Record.decode(
+                self._read(index.parent / _lengths.NAME), _lengths.sizes_in(shards)
+            )
+        except (FileNotFoundError, KeyError):
+            # Any size marks it as a part whose lengths are unknown.
+            return Record([(1, 1)] * len(shards), {})
+
+    def _read(self, name: PurePosixPath) -> bytes:
+        if self._bucket is not None:
+            return self._bucket.read(str(name))
+        return Path(str(self.place), name).read_bytes()
 
 
 def _files_below(root: Path, part: PurePosixPath, visited: set[Path]) -> Iterator[PurePosixPath]:

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmstream import _location
 from shmstream._arguments import PathLike, local_path, optional_integer, weight
 from shmstream._location import Location, Url
 from shmstream.errors import ConfigError
+
+if TYPE_CHECKING:
+    from shmstream._structure import Structure
 
 
 class Stream:
@@ -25,6 +28,9 @@ class Stream:
         download_retry: As for the dataset, and by default the dataset's.
         download_timeout: Likewise.
     """
+
+    # Set by `from_generator`.
+    _structure: "Structure | None" = None
 
     def __init__(
         self,

@@ -89,7 +89,9 @@ class Subset(StreamingDataset):
     def __init__(self, dataset: StreamingDataset, narrowings: Sequence[Narrowing]) -> None:
         wide = dataset._passes
         source = wide.source.narrowed(narrowings)
-        streams = zip(wide.settings.counts, source.sizes, wide.source.sizes, strict=True)
+        streams = zip(
+            wide.settings.counts, source.item_counts, wide.source.item_counts, strict=True
+        )
         if wide.settings.is_endless:
             counts = apportion(ENDLESS, [count if size else 0 for count, size, _ in streams])
         else:
@@ -108,7 +110,7 @@ class Subset(StreamingDataset):
         whole._settings, whole._passes = settings, Passes(source, settings, identity)
         self._whole: StreamingDataset = whole
         self._settings, self._passes = whole._settings, whole._passes
-        self.streams = whole.streams
+        self.streams, self._skips = whole.streams, whole._skips
         self.num_samples = sum(source.sizes)
 
     def get_item(self, sample_id: int) -> Any:
@@ -122,6 +124,9 @@ class Subset(StreamingDataset):
 
     def _overrides(self, name: str) -> bool:
         return self._whole._overrides(name)
+
+    def _batches(self, *arguments: Any) -> Iterator[Any]:
+        return self._whole._batches(*arguments)
 
     def _runs_python_per_sample(self) -> bool:
         return self._whole._runs_python_per_sample()

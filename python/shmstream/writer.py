@@ -1,5 +1,6 @@
 """Writing a dataset."""
 
+import array
 import json
 import os
 import threading
@@ -57,10 +58,13 @@ class MDSWriter:
             raise ConfigError(f"hashes must be a list of names, not {hashes!r}")
         self._columns = sorted(columns.items())
         self._encoders = [(name, _codecs.encoder(name, kind)) for name, kind in self._columns]
+        described = {name: _native.describe_column(name, kind) for name, kind in self._columns}
+        varying = [name for name, d in described.items() if d["is_array"] and d["size"] is None]
+        self._lengths = {name: array.array("I") for name in varying}
         self._config: dict[str, Any] = {
             "column_encodings": [encoding for _, encoding in self._columns],
             "column_names": [name for name, _ in self._columns],
-            "column_sizes": [_native.describe_column(*column)["size"] for column in self._columns],
+            "column_sizes": [column["size"] for column in described.values()],
             "compression": compression or None,
             "format": "mds",
             "hashes": sorted(set(_DEFAULT_HASHES if hashes is None else hashes)),
@@ -99,6 +103,8 @@ class MDSWriter:
             except ValueError as error:
                 raise SampleError(f"sample {self._samples}: {error}") from None
             self._samples += 1
+            if self._lengths:
+                self._note_lengths(sample)
 
     def finish(self) -> None:
         """Stores the last shard, and then the index."""
@@ -109,7 +115,7 @@ class MDSWriter:
             try:
                 if self._shard.samples:
                     self._store_shard()
-                self._output.publish([entry.result() for entry in self._entries])
+                self._output.publish([entry.result() for entry in self._entries], self._lengths)
             except BaseException:
                 self._close("failed")
                 raise
@@ -128,6 +134,15 @@ class MDSWriter:
             self.finish()
         elif self._state == "open":
             self._close("failed")
+
+    def _note_lengths(self, sample: Mapping[str, Any]) -> None:
+        for name, lengths in list(self._lengths.items()):
+            value = sample[name]
+            # The length of a value that came encoded is not known.
+            if isinstance(value, bytes | bytearray | memoryview) or len(value) >= 2**32:
+                del self._lengths[name]
+            else:
+                lengths.append(len(value))
 
     def _own_lock(self) -> threading.Lock:
         if os.getpid() != self._pid:
@@ -171,12 +186,15 @@ class MDSWriter:
         samples, compression = shard.samples, self._config["compression"]
         raw_name = f"shard.{number:05}.mds"
         name = f"{raw_name}.{compression.partition(':')[0]}" if compression else raw_name
-        raw, compressed = shard.store(name, self._output.directory, self._output.bucket)
+        raw, compressed = self._put(shard, name)
         return self._config | {
             "samples": samples,
             "raw_data": {"basename": raw_name, **raw},
             "zip_data": None if compressed is None else {"basename": name, **compressed},
         }
+
+    def _put(self, shard: _native.ShardBuilder, name: str) -> tuple[Any, Any]:
+        return shard.store(name, self._output.directory, self._output.bucket)
 
 
 def _places(

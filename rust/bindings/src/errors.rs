@@ -10,6 +10,7 @@ const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 pyo3::import_exception!(shmstream.errors, AccessError);
 pyo3::import_exception!(shmstream.errors, AllocationError);
+pyo3::import_exception!(shmstream.errors, CollateError);
 pyo3::import_exception!(shmstream.errors, ConfigError);
 pyo3::import_exception!(shmstream.errors, CorruptDataError);
 pyo3::import_exception!(shmstream.errors, NotFoundError);
@@ -27,6 +28,7 @@ pub fn to_python(error: Error) -> PyErr {
         ErrorKind::Io | ErrorKind::NoRoom | ErrorKind::Lost => StorageError::new_err(message),
         ErrorKind::Corrupt => CorruptDataError::new_err(message),
         ErrorKind::Config => ConfigError::new_err(message),
+        ErrorKind::Collate => CollateError::new_err(message),
         ErrorKind::OutOfRange => SampleIndexError::new_err(message),
         ErrorKind::OutOfMemory => AllocationError::new_err(message),
         ErrorKind::Usage | ErrorKind::Interrupted => UsageError::new_err(message),

@@ -8,9 +8,11 @@ mod convert;
 mod errors;
 mod order;
 mod passes;
+mod projection;
 mod reader;
 mod regions;
 mod sources;
+mod workshop;
 mod writer;
 
 #[pyo3::pymodule]
@@ -25,6 +27,8 @@ mod _native {
     use crate::regions::{job_name, leave_jobs, roots, survey, survey_caches};
     #[pymodule_export]
     use crate::sources::Bucket;
+    #[pymodule_export]
+    use crate::workshop::Workshop;
     #[pymodule_export]
     use crate::writer::{ShardBuilder, array_header, describe_column};
 

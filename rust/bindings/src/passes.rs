@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use shmstream_core::dataset::Output;
+use shmstream_core::feed::Output;
 use shmstream_core::ring::{Poll, Ring};
 use shmstream_core::sys::fork::Owned;
 
@@ -101,7 +101,7 @@ impl Pass {
                  call iter() again here",
             ));
         };
-        progress.current.take_if(|(batch, row)| *row == batch.rows.picks.len());
+        progress.current.take_if(|(batch, row)| *row == batch.rows.items());
         if let Some(reason) = self.refusal.get()
             && (progress.current.is_some() || progress.ring.is_some())
         {
@@ -115,22 +115,33 @@ impl Pass {
                     return Ok(None);
                 };
                 if matches!(self.output, Output::Batches { .. }) {
-                    self.count(py, batch.rows.picks.len())?;
+                    self.count(py, batch.rows.items())?;
                     return self.converter.collated(py, batch).map(Some);
                 }
                 progress.current.insert((batch, 0))
             }
         };
-        let row = std::mem::replace(next_row, *next_row + 1);
-        self.count(py, 1)?;
+        let items = if self.output == Output::Lists { batch.rows.items() } else { 1 };
+        let row = std::mem::replace(next_row, *next_row + items);
+        self.count(py, items)?;
         let item = match self.output {
             Output::Ids => {
                 let id = self.converter.catalog.id_of(batch.rows.picks[row]) as i64;
                 (if batch.rows.is_padding(row) { !id } else { id }).into_bound_py_any(py)
             }
+            Output::Lists => self.converter.samples(py, batch),
+            _ if batch.packing.is_some() => self.converter.packed_row(py, batch, row),
             _ => self.converter.sample(py, batch, row),
         };
         item.map(Some)
+    }
+
+    /// The id of the sample that was handed over last, or of that row in the last list.
+    fn last_id(&self, row: Option<usize>) -> Option<u64> {
+        let progress = self.progress.get()?.try_lock().ok()?;
+        let (batch, next_item) = progress.current.as_ref()?;
+        let row = row.unwrap_or_else(|| batch.rows.first_of(next_item - 1));
+        Some(self.converter.catalog.id_of(*batch.rows.picks.get(row)?))
     }
 
     /// Counts the samples that are handed over, and calls `on_due` when the tally says so.

@@ -1,23 +1,26 @@
 //! A dataset's native half.
 
 use std::ffi::{CString, OsString};
-use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use shmstream_core::catalog::{Catalog, pick_among};
-use shmstream_core::dataset::{Dataset, Output};
-use shmstream_core::order::Pick;
-use shmstream_core::pool::JobSettings;
+use shmstream_core::dataset::Dataset;
+use shmstream_core::feed::Output;
+use shmstream_core::order::{Grouping, Pick};
 use shmstream_core::ring::Ring;
+use shmstream_core::source::SourceFile;
 use shmstream_core::{ErrorKind, Result};
 
 use crate::byte_strings::PendingBytes;
 use crate::convert::{Batch, Converter};
-use crate::errors::{OrRaise, interruptibly};
+use crate::errors::{OrRaise, UsageError, interruptibly};
 use crate::order::{Plan, Selection};
 use crate::passes::Pass;
+use crate::projection::project;
+use crate::regions::job_settings;
 use crate::sources::{Place, StampFields, stamp_fields};
 
 const MAX_THREADS: usize = 16;
@@ -27,7 +30,6 @@ const MAX_READS: usize = 3;
 /// The fields of `shmstream._shards.Shards`.
 #[derive(FromPyObject)]
 struct Options {
-    columns: Option<Vec<String>>,
     validate_hash: Option<String>,
     sample_info: bool,
     cache_limit: Option<u64>,
@@ -45,16 +47,19 @@ impl Reader {
     fn new(
         places: Vec<Place>,
         options: Options,
+        resolve: &Bound<PyAny>,
         decoder_for: &Bound<PyAny>,
         to_tensor: Py<PyAny>,
         collate: Py<PyAny>,
     ) -> PyResult<Self> {
-        let Options { columns, validate_hash, sample_info, cache_limit } = options;
+        let Options { validate_hash, sample_info, cache_limit } = options;
         let hash = validate_hash.as_deref().map(str::parse).transpose().or_raise()?;
         let places: Vec<_> = places.into_iter().map(Into::into).collect();
-        let dataset = interruptibly(decoder_for.py(), |interrupt| {
-            Dataset::new(Catalog::open(&places, hash, cache_limit, interrupt)?, columns.as_deref())
+        let catalog = interruptibly(resolve.py(), |interrupt| {
+            Catalog::open(&places, hash, cache_limit, interrupt)
         })?;
+        let projection = project(&catalog.schemas, resolve)?;
+        let dataset = Dataset::new(catalog, projection);
         let converter =
             Arc::new(Converter::new(&dataset, sample_info, decoder_for, to_tensor, collate)?);
         Ok(Self { dataset, converter })
@@ -64,6 +69,49 @@ impl Reader {
     #[getter]
     fn streams(&self) -> Vec<Selection> {
         self.dataset.catalog.streams.iter().map(|stream| Selection(stream.whole.clone())).collect()
+    }
+
+    /// The groups that a selection of the stream's documents makes.
+    fn group(
+        &self,
+        py: Python,
+        stream: usize,
+        documents: Selection,
+        lengths: PyReadonlyArray1<u32>,
+    ) -> PyResult<Selection> {
+        let (whole, lengths) = (&self.dataset.catalog.streams[stream].whole, lengths.as_slice()?);
+        let grouping = self.dataset.projection.grouping.as_ref();
+        let Some(&(rule, _)) = grouping.filter(|_| lengths.len() as u64 == whole.samples()) else {
+            return Err(UsageError::new_err("these lengths do not group this stream"));
+        };
+        let lengths = lengths.into();
+        Ok(Selection(
+            py.detach(|| Grouping::select(documents.0, whole.clone(), lengths, rule)).into(),
+        ))
+    }
+
+    /// The samples and the bytes in each of the stream's shards.
+    fn shard_sizes(&self, stream: usize) -> Vec<(u32, u64)> {
+        let listing = &self.dataset.catalog.streams[stream].listing;
+        let shards = (0..listing.shard_count()).map(|number| listing.shard(number));
+        shards.map(|shard| (shard.samples, shard.raw.bytes)).collect()
+    }
+
+    fn record_sizes<'py>(
+        &self,
+        py: Python<'py>,
+        stream: usize,
+    ) -> PyResult<Option<Bound<'py, PyArray1<u32>>>> {
+        let sizes = interruptibly(py, |stop| self.dataset.catalog.record_sizes(stream, stop))?;
+        Ok(sizes.map(|sizes| PyArray1::from_vec(py, sizes)))
+    }
+
+    /// A file beside the stream's index.
+    fn read_file(&self, py: Python, stream: usize, name: &str) -> PyResult<Vec<u8>> {
+        let source = &self.dataset.catalog.streams[stream].origin.source;
+        interruptibly(py, |interrupt| {
+            SourceFile::find(source, name, interrupt)?.read_all(interrupt)
+        })
     }
 
     fn index_digest(&self, stream: usize) -> u64 {
@@ -101,10 +149,8 @@ impl Reader {
         shm_limit_bytes: Option<u64>,
         disk_limit_bytes: Option<u64>,
     ) {
-        let (label, token) = (label.to_string_lossy().into(), token.into_vec());
-        py.detach(|| {
-            self.dataset.join(JobSettings { label, token, shm_limit_bytes, disk_limit_bytes })
-        });
+        let job = job_settings(label, token, shm_limit_bytes, disk_limit_bytes);
+        py.detach(|| self.dataset.join(job));
     }
 
     /// Does nothing if the job has no directory, or no room in it.
@@ -146,6 +192,10 @@ impl Reader {
 
     fn read_samples(&self, py: Python, plan: Plan) -> PyResult<Pass> {
         self.start(py, plan, Output::Samples, None)
+    }
+
+    fn read_lists(&self, py: Python, plan: Plan) -> PyResult<Pass> {
+        self.start(py, plan, Output::Lists, None)
     }
 
     fn read_ids(&self, py: Python, plan: Plan) -> PyResult<Pass> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use shmstream_core::cache::survey::{self as caches, Trim};
+use shmstream_core::pool::JobSettings;
 use shmstream_core::region::{self, Region, cleaner};
 
 #[derive(IntoPyObject)]
@@ -86,6 +87,16 @@ pub fn survey_caches(
         }
     }
     (reports, failures)
+}
+
+pub fn job_settings(
+    label: OsString,
+    token: OsString,
+    shm_limit_bytes: Option<u64>,
+    disk_limit_bytes: Option<u64>,
+) -> JobSettings {
+    let (label, token) = (label.to_string_lossy().into(), token.as_bytes().into());
+    JobSettings { label, token, shm_limit_bytes, disk_limit_bytes }
 }
 
 #[pyfunction]

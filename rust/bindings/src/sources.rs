@@ -1,6 +1,5 @@
 //! Places that hold datasets, as `shmstream._location` describes them.
 
-use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +8,6 @@ use pyo3::prelude::*;
 use shmstream_core::origin::{self, Stamp};
 use shmstream_core::source::remote::{Endpoint, Remote, Service};
 use shmstream_core::source::{Directory, Source, SourceFile};
-use shmstream_core::{Error, ErrorKind};
 
 use crate::errors::{ConfigError, interruptibly};
 
@@ -69,14 +67,8 @@ impl Bucket {
     }
 
     fn read(&self, py: Python, name: &str) -> PyResult<Vec<u8>> {
-        let read_all = |input: &mut dyn Read| {
-            let mut bytes = Vec::new();
-            input.read_to_end(&mut bytes).map_err(|cause| Error::new(ErrorKind::Io, cause))?;
-            Ok(bytes)
-        };
         interruptibly(py, |interrupt| {
-            let file = SourceFile::find(&(self.0.clone() as _), name, interrupt)?;
-            Ok(file.read_hashing(interrupt, read_all)?.0)
+            SourceFile::find(&(self.0.clone() as _), name, interrupt)?.read_all(interrupt)
         })
     }
 

@@ -55,6 +55,11 @@ impl ShardBuilder {
         self.builder.as_ref().map_or(0, mds::ShardBuilder::samples)
     }
 
+    #[getter]
+    fn size(&self) -> usize {
+        self.builder.as_ref().map_or(0, mds::ShardBuilder::bytes)
+    }
+
     fn push(&mut self, values: Vec<Bound<PyBytes>>) -> PyResult<bool> {
         let values: Vec<_> = values.iter().map(|value| value.as_bytes()).collect();
         self.builder

@@ -21,6 +21,7 @@ const MAX_SAMPLES: u64 = 1 << 52;
 /// Checkpoints store it.
 const PROBE_BYTES: u64 = 2048;
 const PROBED_SHARDS: usize = 16;
+const TABLES_AT_ONCE: usize = 256;
 /// The one that is being read, and the next.
 const LEAST_CACHED_SHARDS: u64 = 2;
 
@@ -193,6 +194,41 @@ impl Catalog {
             .iter()
             .for_each(|bytes| hasher.update(bytes));
         Ok(hasher.digest())
+    }
+
+    /// The stored size of each of a stream's samples, from the shards' tables alone. `None` unless
+    /// the shards are uncompressed and alike.
+    pub fn record_sizes(&self, stream: usize, interrupt: Interrupt) -> Result<Option<Vec<u32>>> {
+        let Stream { listing, first_shard, origin, format, .. } = &self.streams[stream];
+        let numbers = Vec::from_iter(*first_shard..first_shard + listing.shard_count() as u32);
+        let is_alike = |&n: &u32| self.shard(n).schema == self.shard(*first_shard).schema;
+        if listing.has_compression || !numbers.iter().all(is_alike) {
+            return Ok(None);
+        }
+        let mut sizes = Vec::new();
+        for numbers in numbers.chunks(TABLES_AT_ONCE) {
+            let found: Vec<_> =
+                self.find_all(numbers, true, interrupt).into_iter().collect::<Result<_>>()?;
+            if found.iter().any(|stored| !stored.file.version.has_ranges) {
+                return Ok(None);
+            }
+            let infos = numbers.iter().map(|&number| self.shard(number)).zip(&found);
+            let table = |samples: u32| 0..format.pointer(samples - 1).end;
+            let ranges: Vec<_> = infos.clone().map(|(i, s)| (&s.file, table(i.samples))).collect();
+            for (table, (info, stored)) in
+                origin.source.read_ranges(&ranges, interrupt)?.iter().zip(infos)
+            {
+                for pointer in (0..info.samples).map(|index| format.pointer(index)) {
+                    let pointer = &table[pointer.start as usize..pointer.end as usize];
+                    let record = format.follow(pointer, info.samples, info.raw.bytes as usize);
+                    sizes.push(
+                        record.map_err(|flaw| Error::corrupt(&stored.file.path, flaw))?.len()
+                            as u32,
+                    );
+                }
+            }
+        }
+        Ok(Some(sizes))
     }
 
     /// Checks that every index is still the one that the dataset was built on.

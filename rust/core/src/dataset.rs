@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result, size};
-use crate::feed::Feed;
+use crate::feed::{Feed, Output};
 use crate::order::{Order, Pick, Plan, Room, Settings, Share};
 use crate::origin::Staging;
 use crate::pool::JobSettings;
@@ -15,21 +15,6 @@ use crate::shard::Shard;
 use crate::store::Store;
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;
-
-/// Samples that are handed over one at a time are gathered in chunks of up to this size.
-const CHUNK_BYTES: u64 = 256 << 10;
-const MAX_CHUNK_LEN: u64 = 256;
-
-/// What a pass hands over.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Output {
-    Batches {
-        drop_last: bool,
-    },
-    Samples,
-    /// Only which samples come; their shards are made ready for [`Dataset::peek`].
-    Ids,
-}
 
 /// A cache so far below the working set that shards are downloaded several times an epoch.
 pub struct Shortfall {
@@ -56,10 +41,8 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    pub fn new(catalog: Catalog, columns: Option<&[String]>) -> Result<Self> {
-        let catalog = Arc::new(catalog);
-        let projection = Arc::new(Projection::new(&catalog.schemas, columns)?);
-        Ok(Self { catalog, projection, store: PerProcess::new() })
+    pub fn new(catalog: Catalog, projection: Projection) -> Self {
+        Self { catalog: catalog.into(), projection: projection.into(), store: PerProcess::new() }
     }
 
     /// Makes this process a member of the job, until the dataset and its passes are dropped, and
@@ -109,23 +92,8 @@ impl Dataset {
         let plan = Plan::new(order, share);
         let following =
             following.map(|next| Plan::new(Order::new(next), Share { skipped: 0, ..share }));
-        let readers = ranks_on_node * share.workers;
-        let chunk_len = match output {
-            Output::Batches { .. } => share.batch_size,
-            // Each chunk draws its whole step, so a large batch is cut into few.
-            _ => (CHUNK_BYTES / self.catalog.mean_sample_bytes())
-                .min(store.most_ahead(readers))
-                .clamp(1, MAX_CHUNK_LEN.max(share.batch_size)),
-        };
-        let samples = match output {
-            Output::Batches { drop_last: true } => plan.samples() / chunk_len * chunk_len,
-            _ => plan.samples(),
-        };
-        let projection = match output {
-            Output::Ids => Arc::default(),
-            _ => self.projection.clone(),
-        };
-        let feed = Feed::new(store, projection, plan, following, chunk_len, samples, readers);
+        let (projection, readers) = (self.projection.clone(), ranks_on_node * share.workers);
+        let feed = Feed::new(store, projection, plan, following, output, readers);
         Ok((feed, (shortfall.needed_bytes / 2 > room.bytes).then_some(shortfall)))
     }
 
@@ -146,5 +114,5 @@ impl Dataset {
 }
 
 fn one_row(pick: Pick, shard: Arc<Shard>) -> Rows {
-    Rows { picks: vec![pick], places: vec![0], shards: vec![shard], ends_in_padding: false }
+    Rows { picks: vec![pick], places: vec![0], shards: vec![shard], ..Rows::default() }
 }

@@ -18,6 +18,7 @@ pub enum Kind {
     Io,
     Corrupt,
     Config,
+    Collate,
     OutOfRange,
     OutOfMemory,
     Usage,

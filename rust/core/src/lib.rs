@@ -27,5 +27,6 @@ mod shard;
 pub mod source;
 mod store;
 pub mod sys;
+pub mod workshop;
 
 pub use error::{Error, Interrupt, Kind as ErrorKind, Result};

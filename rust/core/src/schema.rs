@@ -36,6 +36,13 @@ impl Dtype {
         Self::ALL.into_iter().find(|dtype| dtype.name() == name)
     }
 
+    /// Whether the core can convert it to `wider`, which then holds every value.
+    pub fn widens_to(self, wider: Self) -> bool {
+        let is_integer = !matches!(self, Self::F16 | Self::F32 | Self::F64);
+        self == wider
+            || is_integer && matches!(wider, Self::I32 | Self::I64) && self.bytes() < wider.bytes()
+    }
+
     pub fn bytes(self) -> usize {
         match self {
             Self::U8 | Self::I8 => 1,
@@ -72,6 +79,18 @@ pub enum Kind {
     Bytes,
     /// Bytes for the caller to decode, by the column's `encoding`.
     Encoded,
+}
+
+impl Kind {
+    /// Of every value.
+    pub fn dtype(&self) -> Option<Dtype> {
+        match self {
+            Self::Int => Some(Dtype::I64),
+            Self::Scalar(dtype) | Self::FixedArray(ArrayType { dtype, .. }) => Some(*dtype),
+            Self::Array(dtype) => *dtype,
+            Self::Text | Self::Bytes | Self::Encoded => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

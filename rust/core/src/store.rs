@@ -211,16 +211,11 @@ impl Store {
     }
 
     /// A reader's share of that, in samples.
-    pub fn room_len(&self, readers: u64) -> u64 {
+    pub fn cache_room_len(&self, sample_bytes: u64, readers: u64) -> u64 {
         match self.cache_room_bytes() {
             0 => u64::MAX,
-            bytes => bytes / self.catalog.mean_sample_bytes() / readers,
+            bytes => bytes / sample_bytes / readers,
         }
-    }
-
-    /// The samples that a reader can gather ahead without crowding the cache.
-    pub fn most_ahead(&self, readers: u64) -> u64 {
-        self.room_len(readers) / 64
     }
 
     fn attempt(

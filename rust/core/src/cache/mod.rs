@@ -142,9 +142,11 @@ impl Cache {
         let (mut reserved, mut written) = (0, 0);
         let mut reserve = |bytes: u64| {
             if bytes > reserved {
+                // One at a time, or each would make room for the others too.
+                let mut credit = locked(self.credit_bytes.get());
                 // First, so that every count from now on includes it.
                 file.set_len(bytes + CHECKSUM_BYTES).map_err(|cause| root.failure(cause))?;
-                self.admit(root, bytes + CHECKSUM_BYTES)?;
+                self.admit(root, bytes + CHECKSUM_BYTES, &mut credit)?;
                 // Writes then allocate nothing, and others see that it has its room.
                 let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes);
                 reserved = bytes;
@@ -198,8 +200,7 @@ impl Cache {
     }
 
     /// Makes room for a draft that already has its size, or fails.
-    fn admit(&self, root: &Root, bytes: u64) -> Result<()> {
-        let mut credit = locked(self.credit_bytes.get());
+    fn admit(&self, root: &Root, bytes: u64, credit: &mut u64) -> Result<()> {
         if let Some(left) = credit.checked_sub(bytes) {
             *credit = left;
             return Ok(());

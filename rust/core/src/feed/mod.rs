@@ -31,6 +31,24 @@ use crate::sys::locked;
 const MAX_HELD_SHARDS: usize = 8192;
 /// Of the cached files that are lost with no chunk handed over in between.
 const MAX_LOSSES: u32 = 256;
+/// Samples that are handed over one at a time are gathered in chunks of up to this size.
+const CHUNK_BYTES: u64 = 256 << 10;
+const MAX_CHUNK_LEN: u64 = 256;
+/// Of a reader's room in the cache, for the samples that it gathers ahead.
+const AHEAD_SHARE: u64 = 64;
+
+/// What a pass hands over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Output {
+    Batches {
+        drop_last: bool,
+    },
+    /// Each batch's samples, uncollated.
+    Lists,
+    Samples,
+    /// Only which samples come; their shards are made ready for indexing.
+    Ids,
+}
 
 pub struct Feed {
     store: Arc<Store>,
@@ -38,6 +56,9 @@ pub struct Feed {
     plan: Plan,
     chunk_len: u64,
     samples: u64,
+    is_collated: bool,
+    /// Of a sample or a group, on average.
+    item_bytes: u64,
     readers_on_node: u64,
     /// The earliest sample that may still be read.
     cursor: AtomicU64,
@@ -79,17 +100,29 @@ impl Needs {
 }
 
 impl Feed {
-    /// Reads the first `samples` of the plan. With an empty projection it only holds their shards.
     pub(crate) fn new(
         store: Arc<Store>,
         projection: Arc<Projection>,
         plan: Plan,
         following: Option<Plan>,
-        chunk_len: u64,
-        samples: u64,
+        output: Output,
         readers_on_node: u64,
     ) -> Self {
-        let extracts = Extracts::new(chunk_len, store.catalog.mean_sample_bytes(), readers_on_node);
+        let item_bytes = plan.order().item_bytes(store.catalog.mean_sample_bytes());
+        let most_ahead = store.cache_room_len(item_bytes, readers_on_node) / AHEAD_SHARE;
+        let chunk_len = match output {
+            Output::Batches { .. } | Output::Lists => plan.batch_size(),
+            // Each chunk draws its whole step, so a large batch is cut into few.
+            _ => (CHUNK_BYTES / item_bytes)
+                .min(most_ahead)
+                .clamp(1, MAX_CHUNK_LEN.max(plan.batch_size())),
+        };
+        let samples = match output {
+            Output::Batches { drop_last: true } => plan.samples() / chunk_len * chunk_len,
+            _ => plan.samples(),
+        };
+        let projection = if output == Output::Ids { Arc::default() } else { projection };
+        let extracts = Extracts::new(chunk_len, item_bytes, readers_on_node);
         let (cursor, reach, losses, held, early, phases) = Default::default();
         Self {
             store,
@@ -97,6 +130,8 @@ impl Feed {
             plan,
             chunk_len,
             samples,
+            is_collated: matches!(output, Output::Batches { .. }),
+            item_bytes,
             readers_on_node,
             cursor,
             reach,
@@ -118,12 +153,12 @@ impl Feed {
     }
 
     pub fn chunk_bytes(&self) -> u64 {
-        self.chunk_len.saturating_mul(self.catalog().mean_sample_bytes())
+        self.chunk_len.saturating_mul(self.item_bytes)
     }
 
     /// How many chunks ahead a reader can be without crowding the cache.
     pub fn most_depth(&self) -> u64 {
-        self.store.most_ahead(self.readers_on_node) / self.chunk_len
+        self.room_len() / AHEAD_SHARE / self.chunk_len
     }
 
     /// Says that no chunk before `chunk` will be asked for again.
@@ -140,7 +175,8 @@ impl Feed {
     ) -> Result<Option<Batch<T>>> {
         let start = chunk * self.chunk_len;
         let range = start..start + self.chunk_len;
-        let picks = self.picks(range.clone());
+        let end = range.end.min(self.samples);
+        let (picks, groups) = self.plan.documents(start..end);
         let (units, places) = distinct_units(&picks, &self.phases(range.clone()));
         let mut needs = Needs { start, picks, places, shards: vec![None; units.len()], units };
         self.fill_from_held(&mut needs);
@@ -156,9 +192,9 @@ impl Feed {
             self.confirm_early()?;
         }
         let Needs { picks, places, shards, .. } = needs;
-        let ends_in_padding = self.plan.is_padding(start + picks.len() as u64 - 1);
-        let rows =
-            Rows { picks, places, shards: shards.into_iter().flatten().collect(), ends_in_padding };
+        let ends_in_padding = self.plan.is_padding(end - 1);
+        let (shards, are_collated) = (shards.into_iter().flatten().collect(), self.is_collated);
+        let rows = Rows { picks, places, shards, groups, are_collated, ends_in_padding };
         Batch::gather(rows, self.catalog(), &self.projection).map(Some)
     }
 
@@ -185,7 +221,7 @@ impl Feed {
     }
 
     fn picks(&self, range: Range<u64>) -> Vec<Pick> {
-        self.plan.picks(range.start..range.end.min(self.samples))
+        self.plan.documents(range.start..range.end.min(self.samples)).0
     }
 
     fn phases(&self, range: Range<u64>) -> Vec<Option<NonZeroU64>> {
@@ -197,6 +233,10 @@ impl Feed {
         let choice = self.phases.choice(self.plan.order(), stream, unit);
         let samples = self.catalog().shard(unit.shard).samples as usize;
         Want::new(unit.shard, choice.filter(|choice| choice.indices.len() < samples))
+    }
+
+    fn room_len(&self) -> u64 {
+        self.store.cache_room_len(self.item_bytes, self.readers_on_node)
     }
 
     fn fill_from_held(&self, needs: &mut Needs) {
@@ -223,6 +263,7 @@ impl Feed {
         self.extracts.release_before(cursor);
         let cursors = self.plan.cursors(cursor..reach);
         self.phases.release_before(&cursors.start);
+        self.plan.order().release_layouts(&cursors);
         let _unmapped_after_unlocking: Vec<_> = {
             let mut held = locked(&self.held);
             // Keeps the cost per shard constant when very many are held.

@@ -11,11 +11,12 @@ use crate::order::{Cursors, Order, Unit};
 use crate::shard::Choice;
 use crate::sys::locked;
 
-type Choices = FxHashMap<u32, Arc<Choice>>;
+/// By shard. The first thread that needs them works them out.
+type Choices = Arc<OnceLock<FxHashMap<u32, Arc<Choice>>>>;
 
 /// By stream and end.
 #[derive(Default)]
-pub struct Phases(Mutex<FxHashMap<(usize, NonZeroU64), Arc<OnceLock<Choices>>>>);
+pub struct Phases(Mutex<FxHashMap<(usize, NonZeroU64), Choices>>);
 
 impl Phases {
     pub fn choice(&self, order: &Order, stream: usize, unit: Unit) -> Option<Arc<Choice>> {

@@ -202,7 +202,7 @@ impl Feed {
     }
 
     fn opening_errands(&self, following: &Plan) -> Vec<Errand> {
-        let (mut units, _) = distinct_units(&following.picks(0..OPENING_LEN), &[]);
+        let (mut units, _) = distinct_units(&following.documents(0..OPENING_LEN).0, &[]);
         // Many jobs read their data once, and then a download for the next epoch is a waste.
         let may_download = self.plan.order().is_repeat() && !self.plan.order().has_phases();
         let held = locked(&self.held);
@@ -226,7 +226,7 @@ impl Feed {
     fn lead(&self) -> u64 {
         let scouts = self.errands.scouts.get().map_or(1, Vec::len) as u64;
         let periods = scouts.div_ceil(self.plan.order().lanes());
-        (self.plan.shard_period() * periods).min(self.store.room_len(self.readers_on_node) / 2)
+        (self.plan.shard_period() * periods).min(self.room_len() / 2)
     }
 
     fn stride(&self) -> u64 {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::permutation::{derive, permute};
 use super::{Pick, Selection};
 
-const WINDOW_SHARDS: u64 = 8;
+pub(super) const WINDOW_SHARDS: u64 = 8;
 /// A window reaches into one more shard than it fills, so shorter ones would waste memory.
 const LEAST_WINDOW_SHARDS: u64 = 2;
 
@@ -39,7 +39,8 @@ impl Shape {
             Shuffle::Windows { block_len } => block_len,
         };
         let (len, shard_len) = (stream.samples(), shard_len(stream));
-        let block_len = block_len.unwrap_or(WINDOW_SHARDS * shard_len).min(Self::GLOBAL.window_len);
+        let block_len =
+            block_len.unwrap_or(window_shards(stream) * shard_len).min(Self::GLOBAL.window_len);
         let least_len = u128::from(block_len.min(LEAST_WINDOW_SHARDS * shard_len));
         let share = u128::from(block_len) * u128::from(lanes) * u128::from(weight)
             / u128::from(total.max(1));
@@ -53,6 +54,10 @@ impl Shape {
     pub(super) fn is_global(self) -> bool {
         self == Self::GLOBAL
     }
+}
+
+pub(super) fn window_shards(stream: &Selection) -> u64 {
+    stream.grouping.as_ref().map_or(WINDOW_SHARDS, |grouping| grouping.window_blocks())
 }
 
 /// The samples in an average shard, and at least 1.

@@ -49,7 +49,7 @@ impl Dealer {
             let lanes = if stream.shape.is_global() { homes } else { stream.shape.lanes };
             // Streams with few lanes spread out over the homes, and move on with each round.
             let turn = (number as u64).wrapping_add(stream.round).wrapping_mul(GOLDEN_RATIO);
-            let shift = (turn >> 32) * homes >> 32;
+            let shift = ((turn >> 32) * homes) >> 32;
             tracks.extend((0..lanes).map(|lane| {
                 let home = (lane * homes + shift) / lanes;
                 Track { home, stream: number, lane, lanes, offset: stream.offset }

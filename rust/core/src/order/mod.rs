@@ -4,6 +4,7 @@
 
 mod cycle;
 mod dealer;
+mod grouping;
 mod permutation;
 mod plan;
 mod schedule;
@@ -17,6 +18,7 @@ use std::ops::Range;
 
 pub use cycle::{Shape, Shuffle};
 use dealer::Dealer;
+pub use grouping::{Grouping, Groups, Piece, Rule};
 pub use plan::{Plan, Share, Tail};
 use schedule::Draw;
 pub use schedule::{Cursors, Schedule};
@@ -102,8 +104,10 @@ impl Order {
             let samples = windows.saturating_mul(order.lane_working_set());
             samples.min(order.stream.selection.samples()).saturating_mul(sample_bytes)
         };
+        let is_grouped = self.is_grouped();
         let streams = self.streams.iter_mut().zip(&room.sample_bytes);
-        let mut streams: Vec<_> = streams.filter(|(s, b)| s.stream.weight > 0 && **b > 0).collect();
+        let mut streams: Vec<_> =
+            streams.filter(|(s, b)| s.stream.weight > 0 && **b > 0 && !is_grouped).collect();
         let needed = streams.iter().map(|(s, b)| working_set(s, **b)).fold(0, u64::saturating_add);
         for (order, _) in streams.iter_mut().filter(|_| needed > room.bytes) {
             let mut len = order.lane_working_set() as f64 * room.bytes as f64 / needed as f64;
@@ -128,6 +132,31 @@ impl Order {
         self.streams[stream].phase_picks(end)
     }
 
+    pub fn is_grouped(&self) -> bool {
+        self.streams.iter().any(|order| order.stream.selection.grouping.is_some())
+    }
+
+    /// Of a sample or a group.
+    pub fn item_bytes(&self, sample_bytes: u64) -> u64 {
+        let sum = |count: fn(&Selection) -> u64| {
+            self.streams
+                .iter()
+                .map(|order| u128::from(count(&order.stream.selection)))
+                .sum::<u128>()
+        };
+        let bytes = u128::from(sample_bytes) * sum(Selection::documents);
+        bytes.div_ceil(sum(Selection::samples).max(1)).max(1) as u64
+    }
+
+    pub fn release_layouts(&self, cursors: &Range<Cursors>) {
+        let streams = self.streams.iter().enumerate();
+        for (stream, order) in
+            streams.filter(|(_, order)| order.stream.selection.grouping.is_some())
+        {
+            order.release_layouts(cursors.start[stream]..cursors.end[stream]);
+        }
+    }
+
     pub fn has_phases(&self) -> bool {
         self.streams.iter().any(|order| order.phase_len.is_some())
     }
@@ -145,7 +174,9 @@ impl Order {
             // There is room to look only a little way into the next phase.
             let part =
                 phase_len.filter(|_| stream.shape.window_len > 1).map(|len| len.div_ceil(16));
-            let len = cycle::shard_len(&stream.selection).min(part.unwrap_or(u64::MAX));
+            let window_len =
+                cycle::shard_len(&stream.selection) * cycle::window_shards(&stream.selection);
+            let len = window_len.div_ceil(cycle::WINDOW_SHARDS).min(part.unwrap_or(u64::MAX));
             let draws = len * stream.shape.lanes;
             let positions = u128::from(draws) * u128::from(total) / u128::from(stream.weight);
             // A stream that is read all at once never moves on to other shards.

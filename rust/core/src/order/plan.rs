@@ -6,7 +6,7 @@ use std::ops::Range;
 use smallvec::{SmallVec, smallvec};
 
 use super::stream::{Placed, StreamOrder};
-use super::{Cursors, Draw, Order, Pick};
+use super::{Cursors, Draw, Groups, Order, Pick};
 
 /// What happens to the samples that do not fill a global batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +65,10 @@ impl Plan {
         self.samples
     }
 
+    pub fn batch_size(&self) -> u64 {
+        self.share.batch_size
+    }
+
     pub fn workers(&self) -> u64 {
         self.share.workers
     }
@@ -85,6 +89,18 @@ impl Plan {
         self.map_draws(range, StreamOrder::pick)
     }
 
+    /// The same, or if those are groups their documents.
+    pub fn documents(&self, range: Range<u64>) -> (Vec<Pick>, Option<Groups>) {
+        if !self.order.is_grouped() {
+            return (self.picks(range), None);
+        }
+        let (mut picks, mut groups) = Default::default();
+        self.map_draws(range, |stream, draw, last| {
+            stream.group(draw, last, &mut picks, &mut groups)
+        });
+        (picks, Some(groups))
+    }
+
     /// The phase of each of them, or nothing if the order has no phases.
     pub fn phases(&self, range: Range<u64>) -> Vec<Option<NonZeroU64>> {
         match self.order.has_phases() {
@@ -97,7 +113,7 @@ impl Plan {
     fn map_draws<T>(
         &self,
         range: Range<u64>,
-        convert: impl Fn(&StreamOrder, u64, &mut Option<Placed>) -> T,
+        mut convert: impl FnMut(&StreamOrder, u64, &mut Option<Placed>) -> T,
     ) -> Vec<T> {
         let Share { world_size, batch_size, workers, turn_len, skipped, .. } = self.share;
         let (mut at, end) = (range.start, range.end.min(self.samples));

@@ -5,8 +5,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Pick;
 use super::permutation::{derive, permute};
+use super::{Grouping, Pick};
 
 pub struct Selection {
     /// The number of the stream's first shard in its catalog.
@@ -17,6 +17,8 @@ pub struct Selection {
     narrowing: Option<(Arc<Selection>, Rule)>,
     /// The order that the samples were asked for in, if it is not that of their numbers.
     pub(super) sequence: Option<Vec<u64>>,
+    /// If its samples are groups, and its shards blocks.
+    pub(super) grouping: Option<Box<Grouping>>,
 }
 
 /// How a sample's number here gives its number in the wider selection.
@@ -42,9 +44,19 @@ impl Selection {
         Self::new(first_shard, [0].into_iter().chain(ends).collect(), None)
     }
 
+    pub(super) fn of_groups(grouping: Grouping, sizes: Vec<u32>) -> Self {
+        let blocks = Self::whole(grouping.documents.first_shard, sizes.into_iter());
+        Self { grouping: Some(grouping.into()), ..blocks }
+    }
+
+    /// How many stored samples it covers.
+    pub(super) fn documents(&self) -> u64 {
+        self.grouping.as_ref().map_or(self, |grouping| &grouping.documents).samples()
+    }
+
     fn new(first_shard: u32, starts: Vec<u64>, narrowing: Option<(Arc<Self>, Rule)>) -> Self {
         let shards_in_use = starts.windows(2).filter(|pair| pair[0] < pair[1]).count() as u64;
-        Self { first_shard, starts, shards_in_use, narrowing, sequence: None }
+        Self { first_shard, starts, shards_in_use, narrowing, sequence: None, grouping: None }
     }
 
     fn narrowed(self: &Arc<Self>, starts: Vec<u64>, rule: Rule) -> Self {

@@ -3,9 +3,12 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use rustc_hash::FxHashMap;
 
 use super::cycle::{Cycle, Shape};
+use super::grouping::{Groups, Layout};
 use super::permutation::derive;
 use super::{Pick, Selection};
 use crate::sys::locked;
@@ -44,6 +47,9 @@ pub(super) struct StreamOrder {
 pub(super) struct Placed {
     draws: Range<u64>,
     cycle: Arc<Cycle>,
+    /// What shuffles the documents of each block, and the blocks that are in use.
+    layout_key: Option<u64>,
+    layouts: Arc<Mutex<FxHashMap<usize, Arc<OnceLock<Layout>>>>>,
 }
 
 impl StreamOrder {
@@ -59,10 +65,36 @@ impl StreamOrder {
         placed.cycle.pick(draw - placed.draws.start)
     }
 
+    /// Appends the documents of the group that the draw gives.
+    pub fn group(
+        &self,
+        draw: u64,
+        last: &mut Option<Placed>,
+        picks: &mut Vec<Pick>,
+        out: &mut Groups,
+    ) {
+        let (Pick { shard, index }, selection) = (self.pick(draw, last), &self.stream.selection);
+        let (Some(grouping), Some(placed)) = (&selection.grouping, last) else { return };
+        let block = (shard - selection.first_shard) as usize;
+        let layout = locked(&placed.layouts).entry(block).or_default().clone();
+        let layout = layout.get_or_init(|| grouping.lay_out(block, placed.layout_key));
+        grouping.append(layout, index, picks, out);
+    }
+
+    /// Forgets the layouts of the blocks that `draws` do not read.
+    pub fn release_layouts(&self, draws: Range<u64>) {
+        let offset = self.stream.offset;
+        for Placed { draws: own, cycle, layouts, .. } in locked(&self.cycles).iter() {
+            let place = |draw: u64| (offset + draw).clamp(own.start, own.end) - own.start;
+            locked(layouts)
+                .retain(|&block, _| cycle.may_read(block, place(draws.start)..place(draws.end)));
+        }
+    }
+
     /// What names the phase of draw number `draw`, if it is in one: the draw after its last.
     pub fn phase_end(&self, draw: u64, last: &mut Option<Placed>) -> Option<NonZeroU64> {
         let (most_len, offset) = (self.phase_len?, self.stream.offset);
-        let Placed { draws, cycle } = self.placed(offset + draw, last);
+        let Placed { draws, cycle, .. } = self.placed(offset + draw, last);
         let (_, last) = cycle.phase_at(offset + draw - draws.start, most_len)?;
         NonZeroU64::new(draws.start + last + 1 - offset)
     }
@@ -70,7 +102,7 @@ impl StreamOrder {
     /// The samples of that phase, for all ranks.
     pub fn phase_picks(&self, end: NonZeroU64) -> impl Iterator<Item = Pick> {
         let draw = self.stream.offset + end.get() - 1;
-        let Placed { draws, cycle } = self.cycle_at(draw);
+        let Placed { draws, cycle, .. } = self.cycle_at(draw);
         let phase = self.phase_len.and_then(|len| cycle.phase_at(draw - draws.start, len));
         let (first, last) = phase.expect("a phase ends there");
         (first..=last).step_by(cycle.lanes()).map(move |draw| cycle.pick(draw))
@@ -90,13 +122,14 @@ impl StreamOrder {
     pub fn may_read(&self, shard: u32, draws: Range<u64>) -> bool {
         let Stream { selection, offset, weight, .. } = &self.stream;
         let shard = (shard - selection.first_shard) as usize;
+        let shard = selection.grouping.as_ref().map_or(shard, |grouping| grouping.block_of(shard));
         let (mut start, end) = (offset + draws.start, offset + draws.end);
         // A whole cycle reads every shard.
         if *weight == 0 || end - start >= selection.samples() {
             return *weight > 0;
         }
         loop {
-            let Placed { draws, cycle } = self.cycle_at(start);
+            let Placed { draws, cycle, .. } = self.cycle_at(start);
             let may = cycle.may_read(shard, start - draws.start..end.min(draws.end) - draws.start);
             if may || end <= draws.end {
                 return may;
@@ -124,10 +157,13 @@ impl StreamOrder {
             true => Arc::new(selection.part(key(u64::MAX), &[len], 0)),
             false => selection.clone(),
         };
+        // The part that ends a round has the same documents every time.
+        let layout_key = derive(key(if len < samples { u64::MAX } else { cycle }), u64::MAX - 2);
+        let layout_key = self.is_shuffled.then_some(layout_key);
         let shape = if draws.contains(offset) { shape } else { later_shape };
         let cycle = Arc::new(Cycle::new(selection, *shape, self.is_shuffled.then(|| key(cycle))));
         cycles.truncate(KEPT_CYCLES - 1);
-        cycles.push_front(Placed { draws, cycle });
+        cycles.push_front(Placed { draws, cycle, layout_key, layouts: Arc::default() });
         cycles[0].clone()
     }
 }

@@ -5,6 +5,7 @@ mod tests;
 mod tier;
 
 use std::io::Write;
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -16,6 +17,7 @@ pub use tier::{Budget, Key};
 
 use crate::error::{Error, Kind, Result};
 use crate::region::{Region, cleaner, job_name, roots};
+use crate::sys::lock::Access;
 use crate::sys::locked;
 use crate::sys::mapping::Bytes;
 
@@ -99,6 +101,11 @@ impl Pool {
         self.tiers.first().and_then(Tier::limit).unwrap_or(0)
     }
 
+    /// Each of the job's directories, and its budget.
+    pub fn places(&self) -> impl Iterator<Item = (&Path, u64)> {
+        self.tiers.iter().map(|tier| (tier.region.path(), tier.limit().unwrap_or(0)))
+    }
+
     /// Maps and pins the shard, if it has been decoded.
     pub fn open(&self, key: Key) -> Option<Bytes> {
         let bytes = self.tiers.iter().find_map(|tier| tier.open(key))?;
@@ -119,7 +126,8 @@ impl Pool {
         let stalls = locked(&self.watched).get(&key.hash).map_or(0, |watch| watch.stalls);
         let claim_number = number.wrapping_add(stalls << 32);
         let mut regions = self.tiers.iter().map(|tier| &tier.region);
-        let Some((region, claim)) = regions.find_map(|r| Some((r, r.claim(claim_number).ok()?)))
+        let Some((region, claim)) =
+            regions.find_map(|r| Some((r, r.lock(claim_number, Access::Exclusive).ok()?)))
         else {
             return Ok(Outcome::NoRoom);
         };

@@ -36,8 +36,7 @@ pub fn survey(remove_dead: bool) -> Survey {
         survey.visit(&root, remove_dead, |user, name| {
             let job = user.child(name)?;
             let (is_live, decodes) = inspect(&job)?;
-            let stats = job.names()?.into_iter().filter_map(|file| job.stat(&file).ok());
-            let bytes = stats.map(|stat| stat.st_blocks as u64 * 512).sum();
+            let bytes = job.bytes()?;
             let is_removed = remove_dead && !is_live && user.remove_job_if_dead(name)?;
             let path = job.path;
             Ok(Some(RegionReport { job: name.into(), path, is_live, is_removed, bytes, decodes }))

@@ -105,6 +105,18 @@ impl Directory {
         Ok(rustix::fs::statat(self, name, AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
+    /// What its files take, and those of its subdirectories.
+    pub fn bytes(&self) -> io::Result<u64> {
+        let own = |directory: &Self| {
+            let stats =
+                directory.names()?.into_iter().filter_map(|name| directory.stat(&name).ok());
+            io::Result::Ok(stats.map(|stat| stat.st_blocks as u64 * 512).sum::<u64>())
+        };
+        let children =
+            self.names()?.into_iter().filter_map(|name| own(&self.child(&name).ok()?).ok());
+        Ok(own(self)? + children.sum::<u64>())
+    }
+
     pub fn unlink(&self, name: &str) -> io::Result<()> {
         Ok(rustix::fs::unlinkat(self, name, AtFlags::empty())?)
     }
@@ -125,7 +137,12 @@ impl Directory {
         let job = self.child(name)?;
         let Some(_exclusive) = job.lock_job(Access::Exclusive)? else { return Ok(false) };
         for file in job.names()?.iter().filter(|&file| file != MEMBERS) {
-            job.unlink(file)?;
+            match job.unlink(file) {
+                Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
+                    std::fs::remove_dir_all(job.path.join(file))?;
+                }
+                unlinked => unlinked?,
+            }
         }
         // Last, because a job may start here again as soon as this name is free.
         job.unlink(MEMBERS)?;

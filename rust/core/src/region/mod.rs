@@ -119,6 +119,10 @@ impl Region {
         }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.job.path
+    }
+
     /// Works in the job's directory, unless this process has left it.
     pub fn with_directory<T>(
         &self,
@@ -151,11 +155,11 @@ impl Region {
         })
     }
 
-    /// Takes the job-wide claim `number` until the file is dropped, or `None` if it is taken.
-    pub fn claim(&self, number: u64) -> io::Result<Option<LockFile>> {
+    /// Takes the job-wide lock `number` until the file is dropped, or `None` if it is taken.
+    pub fn lock(&self, number: u64, access: Access) -> io::Result<Option<LockFile>> {
         let file = self.with_directory(|job| LockFile::open(job, MEMBERS, OFlags::empty()))?;
         let byte = LIVENESS_BYTE + 1 + (number >> 2);
-        Ok(file.try_lock(byte, Access::Exclusive)?.then_some(file))
+        Ok(file.try_lock(byte, access)?.then_some(file))
     }
 
     /// The bytes that the job's files hold or have reserved. A crash can only leave it too high.

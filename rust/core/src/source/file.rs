@@ -72,6 +72,15 @@ impl SourceFile {
             .map_err(|cause| Error::io("map", &self.path, cause))
     }
 
+    pub fn read_all(&self, interrupt: Interrupt) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let read = |input: &mut dyn Read| {
+            input.read_to_end(&mut bytes).map_err(|cause| Error::io("read", &self.path, cause))
+        };
+        self.watch(&mut self.source.open(self, interrupt)?, &mut |_| {}, read)?;
+        Ok(bytes)
+    }
+
     /// Lets `read` at the file, and also gives a hash of all of it.
     pub fn read_hashing<T>(
         &self,

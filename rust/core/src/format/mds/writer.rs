@@ -32,6 +32,11 @@ impl ShardBuilder {
         self.ends.len()
     }
 
+    /// Before compression.
+    pub fn bytes(&self) -> usize {
+        self.start() + self.samples.len()
+    }
+
     /// Adds a sample of one value per column, or returns `false` if the shard is too full for it.
     /// An empty shard takes a sample of any size that the format can hold.
     pub fn push(&mut self, values: &[&[u8]]) -> std::result::Result<bool, Flaw> {
@@ -50,8 +55,7 @@ impl ShardBuilder {
         if header_bytes(1) + self.config.len() + bytes > MAX_SHARD_BYTES {
             return Err(format!("it has {bytes} bytes, and an MDS shard is below 4 GiB"));
         }
-        if self.samples() > 0 && self.start() + self.samples.len() + WORD + bytes > self.size_limit
-        {
+        if self.samples() > 0 && self.bytes() + WORD + bytes > self.size_limit {
             return Ok(false);
         }
         for (column, value) in self.schema.iter().zip(values) {

@@ -1,16 +1,20 @@
 //! Gathers samples into one buffer per column.
 
+mod ragged;
+mod rows;
+mod widening;
+
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+
+pub use ragged::{Packing, Stacked};
+pub use rows::Rows;
 
 use crate::buffer::Lease;
 use crate::catalog::Catalog;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::Flaw;
-use crate::order::Pick;
 use crate::projection::Projection;
-use crate::schema::{ArrayType, Kind};
-use crate::shard::Shard;
+use crate::schema::{ArrayType, Dtype, Kind};
 
 /// Byte strings of this average size go straight into the caller's objects, to be copied once.
 const SEPARATE_FROM_BYTES: usize = 4096;
@@ -23,20 +27,11 @@ pub trait Target: Send + 'static {
 /// Makes a target of the given length.
 pub type Allocate<'a, T, E> = &'a mut dyn FnMut(usize) -> std::result::Result<T, E>;
 
-/// Samples to read, and the shards that hold them.
-#[derive(Default)]
-pub struct Rows {
-    pub picks: Vec<Pick>,
-    /// For each pick, its place in `shards`.
-    pub(crate) places: Vec<u32>,
-    pub(crate) shards: Vec<Arc<Shard>>,
-    pub ends_in_padding: bool,
-}
-
 pub struct Batch<T> {
     pub rows: Rows,
     /// One for each field of the projection.
     pub columns: Vec<Values<T>>,
+    pub packing: Option<Box<Packing>>,
 }
 
 pub struct Values<T> {
@@ -46,6 +41,8 @@ pub struct Values<T> {
     arrays: Vec<Option<ArrayType>>,
     bytes: usize,
     pub data: Data<T>,
+    /// For a ragged column of a batch, and for packed rows.
+    pub stacked: Option<Stacked>,
 }
 
 pub enum Data<T> {
@@ -62,7 +59,9 @@ pub enum Data<T> {
 struct Cell {
     in_shard: usize,
     in_buffer: usize,
+    /// In the buffer.
     len: usize,
+    widening: Option<(Dtype, Dtype)>,
 }
 
 impl<T> Values<T> {
@@ -77,59 +76,18 @@ impl<T> Values<T> {
     }
 }
 
-impl Rows {
-    #[inline]
-    fn shard(&self, row: usize) -> &Shard {
-        &self.shards[self.places[row] as usize]
-    }
-
-    /// Whether the row is a repeat that makes the ranks equal.
-    pub fn is_padding(&self, row: usize) -> bool {
-        self.ends_in_padding && row + 1 == self.picks.len()
-    }
-
-    pub fn schema(&self, row: usize) -> u32 {
-        self.shard(row).schema
-    }
-
-    /// Whether every row has the same fields.
-    pub fn is_uniform(&self, projection: &Projection) -> bool {
-        self.shards.iter().all(|shard| projection.is_alike(shard.schema, self.schema(0)))
-    }
-
-    /// The error for something wrong with a row's stored bytes.
-    pub fn flawed(&self, catalog: &Catalog, row: usize, flaw: Flaw) -> Error {
-        let shard = self.shard(row);
-        let flaw = match shard.bytes.is_intact() {
-            true => flaw,
-            false => "it was truncated, or its disk failed, while it was being read".into(),
-        };
-        let error = match shard.is_lost() {
-            true => {
-                let path = shard.path.display();
-                Error::new(
-                    crate::ErrorKind::Lost,
-                    format_args!("the cached copy of {path} keeps vanishing"),
-                )
-            }
-            false => Error::corrupt(&shard.path, flaw),
-        };
-        catalog.blame(self.picks[row], error)
-    }
-
-    fn check_intact(&self, catalog: &Catalog) -> Result<()> {
-        let damaged = self.shards.iter().position(|shard| !shard.bytes.is_intact());
-        let row = damaged.and_then(|place| self.places.iter().position(|&p| p as usize == place));
-        row.map_or(Ok(()), |row| Err(self.flawed(catalog, row, Flaw::new())))
-    }
-}
-
 impl<T: Target> Batch<T> {
     /// Copies every column, except those that are left [`Data::Wanted`].
     pub fn gather(rows: Rows, catalog: &Catalog, projection: &Projection) -> Result<Self> {
-        let empty =
-            || Values { cells: Vec::new(), arrays: Vec::new(), bytes: 0, data: Data::Absent };
-        let mut batch = Self { rows, columns: projection.fields.iter().map(|_| empty()).collect() };
+        let empty = || Values {
+            cells: Vec::new(),
+            arrays: Vec::new(),
+            bytes: 0,
+            data: Data::Absent,
+            stacked: None,
+        };
+        let columns = projection.fields.iter().map(|_| empty()).collect();
+        let mut batch = Self { rows, columns, packing: None };
         if batch.columns.is_empty() {
             return Ok(batch);
         }
@@ -137,7 +95,8 @@ impl<T: Target> Batch<T> {
         batch
             .locate(catalog, projection)
             .map_err(|(row, flaw)| batch.rows.flawed(catalog, row, flaw))?;
-        let Self { rows, columns } = &mut batch;
+        batch.packing = Packing::of(&batch.rows, projection)?.map(Box::new);
+        let Self { rows, columns, .. } = &mut batch;
         for (values, field) in columns.iter_mut().zip(&projection.fields) {
             let is_byte_string = matches!(field.column.kind, Kind::Bytes | Kind::Encoded);
             if values.cells.is_empty() {
@@ -146,13 +105,22 @@ impl<T: Target> Batch<T> {
                 values.data = Data::Wanted;
                 continue;
             }
+            let fill = values.arrange(rows, catalog, projection, field)?;
             let mut lease = field.buffers.get().lease(values.bytes)?;
-            let buffer = &mut *lease;
+            let (buffer, mut end) = (&mut *lease, 0);
             for (row, cell) in values.cells.iter().enumerate() {
-                let copied =
-                    rows.shard(row).bytes.copy(cell.in_shard, &mut buffer[values.span(row)]);
+                if end < cell.in_buffer {
+                    ragged::pad(&mut buffer[end..cell.in_buffer], fill);
+                }
+                let (shard, out) = (&rows.shard(row).bytes, &mut buffer[values.span(row)]);
+                let copied = match cell.widening {
+                    None => shard.copy(cell.in_shard, out),
+                    Some(dtypes) => widening::copy(shard, cell.in_shard, dtypes, out),
+                };
                 copied.expect("a format locates values inside the shard");
+                end = cell.in_buffer + cell.len;
             }
+            ragged::pad(&mut buffer[end..], fill);
             values.data = Data::Packed(lease);
         }
         rows.check_intact(catalog)?;
@@ -165,7 +133,7 @@ impl<T: Target> Batch<T> {
         catalog: &Catalog,
         projection: &Projection,
     ) -> std::result::Result<(), (usize, Flaw)> {
-        let Self { rows, columns } = self;
+        let Self { rows, columns, .. } = self;
         let count = rows.picks.len();
         for (row, pick) in rows.picks.iter().enumerate() {
             rows.shard(row).format.prefetch(&rows.shard(row).bytes, pick.index);
@@ -190,18 +158,27 @@ impl<T: Target> Batch<T> {
             for selected in &projection.layouts[shard.schema as usize] {
                 let (values, mut span) =
                     (&mut columns[selected.field], spans[selected.column].clone());
-                if let Kind::Array(dtype) = schema[selected.column].kind {
-                    let array =
-                        shard.format.array(&shard.bytes, &mut span, dtype).map_err(flawed)?;
+                if let Kind::Array(comes_as) = projection.fields[selected.field].column.kind {
+                    let array = match &schema[selected.column].kind {
+                        Kind::FixedArray(array) => array.clone(),
+                        kind => shard
+                            .format
+                            .array(&shard.bytes, &mut span, kind.dtype())
+                            .map_err(flawed)?,
+                    };
                     values.arrays.resize(count, None);
-                    values.arrays[row] = Some(array);
+                    values.arrays[row] =
+                        Some(ArrayType { dtype: comes_as.unwrap_or(array.dtype), ..array });
                 }
                 if values.cells.is_empty() {
                     values.cells.resize(count, Cell::default());
                 }
+                let widening = selected.widening;
+                let len = widening
+                    .map_or(span.len(), |(from, to)| span.len() / from.bytes() * to.bytes());
                 values.cells[row] =
-                    Cell { in_shard: span.start, in_buffer: values.bytes, len: span.len() };
-                values.bytes += span.len();
+                    Cell { in_shard: span.start, in_buffer: values.bytes, len, widening };
+                values.bytes += len;
             }
         }
         Ok(())

@@ -1,5 +1,7 @@
 //! Turns gathered columns into samples, or into what `default_collate` would make of those samples.
 
+mod ragged;
+
 use std::sync::Arc;
 
 use numpy::PyArray1;
@@ -14,7 +16,7 @@ use shmstream_core::schema::{ArrayType, Dtype, Kind};
 
 use crate::arrays::Arrays;
 use crate::byte_strings::PendingBytes;
-use crate::errors::{ConfigError, to_python};
+use crate::errors::{CollateError, ConfigError, to_python};
 
 pub type Batch = batch::Batch<PendingBytes>;
 
@@ -73,29 +75,53 @@ impl Converter {
         for &Selected { field, .. } in self.layout(batch, row) {
             sample.set_item(&self.fields[field].0, self.value(py, batch, field, row)?)?;
         }
+        self.add_info(&sample, batch, row)?;
+        Ok(sample.into_any())
+    }
+
+    pub fn samples<'py>(&self, py: Python<'py>, batch: &Batch) -> PyResult<Bound<'py, PyAny>> {
+        list(py, batch, |row| self.sample(py, batch, row)).map(Bound::into_any)
+    }
+
+    fn add_info(&self, sample: &Bound<PyDict>, batch: &Batch, row: usize) -> PyResult<()> {
         if self.adds_info {
             let (pick, [id, stream, is_padding]) = (batch.rows.picks[row], INFO_KEYS);
             sample.set_item(id, self.catalog.id_of(pick))?;
             sample.set_item(stream, self.catalog.stream_number(pick.shard))?;
             sample.set_item(is_padding, batch.rows.is_padding(row))?;
         }
-        Ok(sample.into_any())
+        Ok(())
     }
 
     pub fn collated<'py>(&self, py: Python<'py>, mut batch: Batch) -> PyResult<Bound<'py, PyAny>> {
         if !batch.rows.is_uniform(&self.projection) {
-            let samples = list(py, &batch, |row| self.sample(py, &batch, row))?;
-            return self.collate.bind(py).call1((py.None(), samples));
+            if batch.columns.iter().any(|values| values.stacked.is_some()) {
+                let problem = "cannot make a ragged batch of samples whose columns differ: choose \
+                               common ones with columns=[...]";
+                return Err(CollateError::new_err(problem));
+            }
+            return self.collate.bind(py).call1((py.None(), self.samples(py, &batch)?));
         }
         let collated = PyDict::new(py);
         for &Selected { field, .. } in self.layout(&batch, 0) {
-            collated.set_item(&self.fields[field].0, self.column(py, &mut batch, field)?)?;
+            match batch.columns[field].stacked.take() {
+                Some(stacked) => self.add_ragged(&collated, &mut batch, field, stacked)?,
+                None => {
+                    collated.set_item(&self.fields[field].0, self.column(py, &mut batch, field)?)?
+                }
+            }
         }
+        self.add_packing(&collated, &mut batch)?;
         if self.adds_info {
-            let picks = || batch.rows.picks.iter();
-            let ids = picks().map(|&pick| self.catalog.id_of(pick) as i64);
+            // A packed row goes by its first document.
+            let rows: Vec<_> = match batch.packing {
+                Some(_) => (0..batch.rows.items()).map(|item| batch.rows.first_of(item)).collect(),
+                None => (0..batch.rows.picks.len()).collect(),
+            };
+            let picks = || rows.iter().map(|&row| batch.rows.picks[row]);
+            let ids = picks().map(|pick| self.catalog.id_of(pick) as i64);
             let streams = picks().map(|pick| self.catalog.stream_number(pick.shard) as i64);
-            let flags = (0..picks().len()).map(|row| batch.rows.is_padding(row));
+            let flags = rows.iter().map(|&row| batch.rows.is_padding(row));
             let arrays = [
                 PyArray1::from_iter(py, ids).into_any(),
                 PyArray1::from_iter(py, streams).into_any(),

@@ -1,0 +1,99 @@
+"""Batches of samples that Python has had in hand, in the form that the core gives others."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from shmstream._arrangement import Ragged, Request
+from shmstream._structure import attach, column_name
+from shmstream.errors import CollateError, ConfigError
+from shmstream.ragged import Pad
+
+
+def collate(samples: Sequence[Any], request: Request) -> Any:
+    grouping = request.grouping
+    if grouping is None or not grouping.is_packed:
+        return _part(samples, request.ragged, ())
+    batch = _part(samples, {}, ())
+    if isinstance(batch, dict) and "position_ids" in batch:
+        positions = batch["position_ids"].flatten()
+        ends = torch.nonzero(positions == 0).flatten().tolist()
+        extras = _offsets(np.diff([*ends, len(positions)]).tolist())
+        batch |= {f"{grouping.column}_{suffix}": value for suffix, value in extras.items()}
+    return batch
+
+
+def stack(column: str | None, values: Sequence[Any]) -> Any:
+    """`default_collate`, with the remedies in its errors."""
+    first = values[0]
+    is_numeric = type(first) is np.ndarray and first.dtype.kind in "biuf" and first.dtype.isnative
+    if is_numeric and all(
+        type(v) is np.ndarray and v.shape == first.shape and v.dtype == first.dtype for v in values
+    ):
+        return torch.from_numpy(np.array(values))
+    try:
+        return default_collate(list(values))
+    except (KeyError, RuntimeError, TypeError) as error:
+        what = "samples with different columns" if column is None else f"column {column!r}"
+        remedy = "Pass a transform or a collate_fn, or choose other columns with columns=[...]."
+        if isinstance(first, np.ndarray | torch.Tensor):
+            remedy = f"Give the dataset ragged={{{column!r}: 'pad'}}, or 'concat'."
+        raise CollateError(f"cannot make a batch of {what}: {error}. {remedy}") from error
+
+
+def _part(values: Sequence[Any], ragged: Mapping[str, Ragged], path: tuple[Any, ...]) -> Any:
+    value, extras = _with_extras(values, ragged, path)
+    return (value, *extras.values()) if extras else value
+
+
+def _with_extras(
+    values: Sequence[Any], ragged: Mapping[str, Ragged], path: tuple[Any, ...]
+) -> tuple[Any, dict[str, Any]]:
+    first, name = values[0], column_name(path)
+    if type(first) is dict:
+        batch: dict[Any, Any] = {}
+        for key in first:
+            try:
+                column = [value[key] for value in values]
+            except (KeyError, TypeError):
+                return stack(None, values), {}
+            attach(batch, key, *_with_extras(column, ragged, (*path, key)))
+        return batch, {}
+    if name in ragged:
+        return _ragged(name, values, ragged[name])
+    if type(first) is tuple and all(type(v) is tuple and len(v) == len(first) for v in values):
+        columns = enumerate(zip(*values, strict=True))
+        return [_part(column, ragged, (*path, at)) for at, column in columns], {}
+    return stack(name, values), {}
+
+
+def _ragged(name: str, values: Sequence[Any], choice: Ragged) -> tuple[Any, dict[str, Any]]:
+    try:
+        tensors = list(map(torch.as_tensor, values))
+        lengths = list(map(len, tensors))
+        joined = torch.cat(tensors)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CollateError(
+            f"cannot make a batch of column {name!r}, whose arrays may differ only in their first "
+            f"axis: {error}"
+        ) from error
+    if not isinstance(choice, Pad):
+        return joined, _offsets(lengths)
+    width = -(-max(lengths) // choice.multiple) * choice.multiple
+    if (
+        not joined.is_floating_point()
+        and torch.tensor(choice.value).to(joined.dtype).item() != choice.value
+    ):
+        raise ConfigError(f"column {name!r} is {joined.dtype}, which cannot hold its padding")
+    padded = joined.new_full((len(tensors), width, *joined.shape[1:]), choice.value)
+    for row, tensor in zip(padded, tensors, strict=True):
+        row[: len(tensor)] = tensor
+    return padded, {"lengths": torch.tensor(lengths)}
+
+
+def _offsets(lengths: list[int]) -> dict[str, Any]:
+    offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+    return {"offsets": offsets, "max_length": max(lengths)}

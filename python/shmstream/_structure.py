@@ -1,0 +1,206 @@
+"""A generator's samples as MDS columns, and back."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from shmstream._codecs import NUMBER_TYPES
+from shmstream.errors import SampleError
+
+# Plain data, so that it can be stored: {"dict": [[key, node], ...]}, {"tuple": [node, ...]} or
+# {"leaf": kind, "dtype": name}.
+Node = dict[str, Any]
+Path = tuple[Any, ...]
+
+_MAX_DEPTH = 32
+_SUFFIXES = ("lengths", "offsets", "max_length")
+# Types that MDS lacks are stored as others of their size.
+_STORED_AS = {"bool": "uint8", "bfloat16": "int16"}
+_BUILT_IN = {bool: "uint8", int: "int", float: "float64", str: "str", bytes: "bytes"}
+_PYTHON_TYPES = {kind.__name__: kind for kind in _BUILT_IN}
+
+
+def column_name(path: Path) -> str:
+    return ".".join(map(str, path)) or "value"
+
+
+def attach(batch: dict[Any, Any], key: Any, value: Any, extras: Mapping[str, Any]) -> None:
+    """In a dict, a ragged column's lengths or offsets go beside it. Elsewhere they make a tuple."""
+    batch[key] = value
+    for suffix, extra in extras.items():
+        batch[f"{key}_{suffix}"] = extra
+
+
+@dataclass(frozen=True)
+class Structure:
+    root: Node
+
+    @classmethod
+    def of(cls, sample: Any) -> Self:
+        structure = cls(_infer(sample, ()))
+        if not 0 < len(structure._leaves) == len(list(_leaves(structure.root, ()))):
+            raise SampleError("sample 0 holds no value, or two whose keys give one column name")
+        return structure
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, Node]:
+        return dict(_leaves(self.root, ()))
+
+    @property
+    def encodings(self) -> dict[str, str]:
+        return {name: _encoding(leaf) for name, leaf in self._leaves.items()}
+
+    def flatten(self, sample: Any) -> dict[str, Any]:
+        """Raises `ValueError` if the sample is not like the first."""
+        return dict(_flatten(self.root, sample, ()))
+
+    def stored_number(self, column: str, value: float) -> float:
+        dtype = self._leaves.get(column, {}).get("dtype")
+        if dtype not in _STORED_AS:
+            return value
+        return int(_bits(torch.tensor(value).to(getattr(torch, dtype)), dtype))
+
+    def restorer(self, is_batch: bool, stays_flat: bool) -> Callable[[dict[str, Any]], Any]:
+        """For a sample or a batch as the core gives it."""
+        converters = {name: _converter(leaf, is_batch) for name, leaf in self._leaves.items()}
+        changes = [(name, convert) for name, convert in converters.items() if convert]
+        keys = self.root.get("dict", ())
+        stays_flat |= bool(keys) and all(isinstance(k, str) and "leaf" in n for k, n in keys)
+
+        def restore(flat: dict[str, Any]) -> Any:
+            for name, convert in changes:
+                if name in flat:
+                    flat[name] = convert(flat[name])
+            if stays_flat:
+                return flat
+            value = _rebuild_alone(self.root, flat, (), is_batch)
+            # What is left is from `sample_info`.
+            return value | flat if isinstance(value, dict) else (value, flat) if flat else value
+
+        return restore
+
+
+def _infer(value: Any, path: Path) -> Node:
+    if len(path) > _MAX_DEPTH:
+        raise SampleError(f"sample 0 is nested deeper than {_MAX_DEPTH}")
+    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
+        return {"dict": [[key, _infer(part, (*path, key))] for key, part in value.items()]}
+    if isinstance(value, list) and value and all(isinstance(v, int | float) for v in value):
+        value = np.asarray(value)
+    if isinstance(value, tuple | list) and value:
+        return {"tuple": [_infer(part, (*path, at)) for at, part in enumerate(value)]}
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and not isinstance(value, str):
+        dtype = _dtype(value)
+        kind = "tensor" if isinstance(value, torch.Tensor) else "numpy"
+        if _STORED_AS.get(dtype, dtype) in NUMBER_TYPES:
+            return {"leaf": kind, "dtype": dtype, "is_scalar": value.ndim == 0}
+    for built_in in _BUILT_IN:
+        if isinstance(value, built_in):
+            return {"leaf": built_in.__name__}
+    what = f"{_dtype(value)} array" if hasattr(value, "dtype") else type(value).__name__
+    raise SampleError(
+        f"sample 0 has a {what} as {column_name(path)!r}: a sample is a dict, a tuple or a bare "
+        "value, of arrays, tensors, numbers, strings and bytes"
+    )
+
+
+def _dtype(value: Any) -> str:
+    dtype = value.dtype
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def _children(node: Node) -> Any:
+    return node["dict"] if "dict" in node else enumerate(node["tuple"])
+
+
+def _leaves(node: Node, path: Path) -> Iterator[tuple[str, Node]]:
+    if "leaf" in node:
+        yield column_name(path), node
+        return
+    for key, child in _children(node):
+        yield from _leaves(child, (*path, key))
+
+
+def _encoding(leaf: Node) -> str:
+    if "dtype" not in leaf:
+        return _BUILT_IN[_PYTHON_TYPES[leaf["leaf"]]]
+    dtype: str = leaf["dtype"]
+    stored = _STORED_AS.get(dtype, dtype)
+    return stored if leaf["is_scalar"] else f"ndarray:{stored}"
+
+
+def _flatten(node: Node, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
+    if "leaf" in node:
+        yield column_name(path), _stored(node, value, path)
+        return
+    children = list(_children(node))
+    if not (
+        isinstance(value, Mapping if "dict" in node else tuple | list)
+        and len(value) == len(children)
+        and ("tuple" in node or all(key in value for key, _ in children))
+    ):
+        where = f" at {column_name(path)!r}" if path else ""
+        raise ValueError(f"its keys or length{where} are not those of sample 0")
+    for key, child in children:
+        yield from _flatten(child, value[key], (*path, key))
+
+
+def _stored(leaf: Node, value: Any, path: Path) -> Any:
+    """The writer then refuses numbers that would change."""
+    kind, dtype = leaf["leaf"], leaf.get("dtype")
+    found = _dtype(value) if hasattr(value, "dtype") else type(value).__name__
+    expected = dtype or kind
+    # The writer would take bytes as encoded, and anything as bits.
+    if found != expected and {found, expected} & {"bytes", *_STORED_AS}:
+        raise ValueError(f"its {column_name(path)!r} is {found}, but sample 0's is {expected}")
+    if dtype is None:
+        return value
+    array = _bits(value, found) if hasattr(value, "dtype") else np.asarray(value)
+    return array[()] if leaf["is_scalar"] else array
+
+
+def _bits(value: Any, dtype: str) -> Any:
+    stored = _STORED_AS.get(dtype, dtype)
+    if isinstance(value, torch.Tensor):
+        return value.detach().view(getattr(torch, stored)).numpy(force=True)
+    return np.asarray(value).view(stored) if dtype in _STORED_AS else np.asarray(value)
+
+
+def _converter(leaf: Node, is_batch: bool) -> Callable[[Any], Any] | None:
+    kind = leaf["leaf"]
+    dtype = leaf.get("dtype", kind)
+    view = operator.methodcaller("view", getattr(torch, dtype)) if dtype in _STORED_AS else None
+    if is_batch:
+        return view
+    if kind == "tensor":
+        return lambda value: (view or torch.as_tensor)(torch.from_numpy(np.asarray(value)))
+    if kind == "numpy":
+        return view and operator.methodcaller("view", bool)
+    return {"bool": bool, "float": float}.get(kind)
+
+
+def _rebuild_alone(node: Node, flat: dict[str, Any], path: Path, is_batch: bool) -> Any:
+    value, extras = _rebuild(node, flat, path, is_batch)
+    return (value, *extras.values()) if extras else value
+
+
+def _rebuild(
+    node: Node, flat: dict[str, Any], path: Path, is_batch: bool
+) -> tuple[Any, dict[str, Any]]:
+    """Takes what it uses out of `flat`. A column that was not read is `None`."""
+    if "leaf" in node:
+        name = column_name(path)
+        suffixes = [suffix for suffix in _SUFFIXES if is_batch and f"{name}_{suffix}" in flat]
+        return flat.pop(name, None), {suffix: flat.pop(f"{name}_{suffix}") for suffix in suffixes}
+    if "tuple" in node:
+        parts = [_rebuild_alone(n, flat, (*path, at), is_batch) for at, n in _children(node)]
+        return parts if is_batch else tuple(parts), {}
+    parts_by_key: dict[Any, Any] = {}
+    for key, child in _children(node):
+        attach(parts_by_key, key, *_rebuild(child, flat, (*path, key), is_batch))
+    return parts_by_key, {}

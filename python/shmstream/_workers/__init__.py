@@ -1,0 +1,1 @@
+"""Processes that run Python code on samples or batches, for `StreamingDataLoader`."""

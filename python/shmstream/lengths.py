@@ -1,0 +1,79 @@
+"""Finding and recording the lengths that `pack` and `max_tokens` need."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shmstream import _launchers, _lengths, _native, _output
+from shmstream._arguments import PathLike
+from shmstream._arrangement import Arrangement
+from shmstream._lengths import Lengths, Record
+from shmstream._location import Location, parse
+from shmstream._shards import Shards
+from shmstream.errors import AccessError, ConfigError, NotFoundError
+
+# A stream of this size is read in about a second.
+_MAX_SCANNED_BYTES = 1 << 28
+_PLAIN = Arrangement.of(None, None, None, None, None)
+
+
+def record_lengths(
+    source: PathLike, column: str, *, storage_options: Mapping[str, Any] | None = None
+) -> None:
+    """Reads a dataset once, and writes an array column's lengths beside its index.
+
+    Only data that `MDSWriter` did not write can need this.
+    """
+    root = parse("source", source, storage_options)
+    reader = _alone(
+        Shards([Location(root, None)], [column], None, False, False, None, None, _PLAIN)
+    )
+    record = _recorded(reader, 0)
+    columns = {**record.columns, column: _scan(reader, column)}
+    _output.replace(root, _lengths.NAME, record._replace(columns=columns).encode())
+
+
+def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
+    record = _recorded(shards.reader, stream)
+    if column in record.columns or not record.shard_sizes:
+        return np.asarray(record.columns.get(column, []), np.uint32)
+    location = shards.locations[stream]
+    alone = dataclasses.replace(
+        shards, locations=[location], columns=[column], stamps=None, arrangement=_PLAIN
+    )
+    reader = _alone(alone)
+    if sum(size for _, size in record.shard_sizes) <= _MAX_SCANNED_BYTES:
+        return _scan(reader, column)
+    first, varying = reader.get(0, False)[column], alone.varying_columns
+    if column not in varying:
+        return np.full(reader.streams[0].samples, len(first), np.uint32)
+    sizes = reader.record_sizes(0) if varying == {column} else None
+    if sizes is None or (lengths := _lengths.from_record_sizes(sizes, first)) is None:
+        raise ConfigError(
+            f"the lengths of {column!r} in {location} are not recorded, and its shards' tables do "
+            f"not give them: call shmstream.record_lengths({str(location)!r}, {column!r}) once"
+        )
+    return lengths
+
+
+def _alone(shards: Shards) -> _native.Reader:
+    return shards.join(_launchers.find_job(None, None))
+
+
+def _recorded(reader: _native.Reader, stream: int) -> Record:
+    content = b""
+    # S3 refuses to say that an object is missing unless one may list the bucket.
+    with contextlib.suppress(NotFoundError, AccessError):
+        content = reader.read_file(stream, _lengths.NAME)
+    return Record.decode(content, reader.shard_sizes(stream))
+
+
+def _scan(reader: _native.Reader, column: str) -> Lengths:
+    count = reader.streams[0].samples
+    try:
+        return np.fromiter((reader.get(n, False)[column].shape[0] for n in range(count)), np.uint32)
+    except (AttributeError, IndexError):
+        raise ConfigError(f"column {column!r} has no lengths: it is not an array") from None

@@ -1,0 +1,64 @@
+//! What to read and in what form, as `shmstream._arrangement` states it.
+
+use pyo3::prelude::*;
+use shmstream_core::order::Rule;
+use shmstream_core::projection::{self, Projection, Ragged};
+use shmstream_core::schema::{Dtype, Kind, Schema};
+
+use crate::errors::{ConfigError, OrRaise};
+
+#[derive(FromPyObject)]
+struct Treatment {
+    column: String,
+    dtype: Option<String>,
+    is_concatenated: bool,
+    /// 0 if it is not padded.
+    multiple: usize,
+    fills: Vec<(String, Vec<u8>)>,
+}
+
+#[derive(FromPyObject)]
+struct Grouping {
+    column: String,
+    is_packed: bool,
+    tokens: u64,
+    /// The overlap of rows, or the multiple that a batch is padded to.
+    extra: u64,
+}
+
+#[derive(FromPyObject)]
+struct Request {
+    columns: Option<Vec<String>>,
+    treatments: Vec<Treatment>,
+    grouping: Option<Grouping>,
+}
+
+/// `resolve` gets each column's name, whether it is an array, and whether its size varies.
+pub fn project(schemas: &[Schema], resolve: &Bound<PyAny>) -> PyResult<Projection> {
+    let columns = schemas.iter().flatten().map(|column| {
+        let is_array = matches!(column.kind, Kind::Array(_) | Kind::FixedArray(_));
+        (&column.name, is_array, column.fixed_bytes.is_none())
+    });
+    let Request { columns, treatments, grouping } =
+        resolve.call1((Vec::from_iter(columns),))?.extract()?;
+    let treatment = |stated: Treatment| {
+        let named = |name: String| {
+            Dtype::named(&name)
+                .ok_or_else(|| ConfigError::new_err(format!("no column can be {name}")))
+        };
+        let fills =
+            stated.fills.into_iter().filter_map(|(n, fill)| Some((Dtype::named(&n)?, fill)));
+        let ragged = match stated.multiple {
+            0 => stated.is_concatenated.then_some(Ragged::Concat),
+            multiple => Some(Ragged::Pad { multiple }),
+        };
+        let (dtype, fills) = (stated.dtype.map(named).transpose()?, fills.collect());
+        Ok((stated.column, projection::Treatment { dtype, ragged, fills }))
+    };
+    let treatments = treatments.into_iter().map(treatment).collect::<PyResult<_>>()?;
+    let grouping = grouping.map(|Grouping { column, is_packed, tokens, extra }| match is_packed {
+        true => (Rule::Pack { row_len: tokens, overlap: extra }, column),
+        false => (Rule::Budget { max_tokens: tokens, multiple: extra }, column),
+    });
+    Projection::new(schemas, columns.as_deref(), &treatments, grouping).or_raise()
+}

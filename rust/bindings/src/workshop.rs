@@ -1,0 +1,58 @@
+//! The native half of `from_generator`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use shmstream_core::sys::fork::Owned;
+use shmstream_core::workshop;
+
+use crate::errors::{UsageError, interruptibly};
+use crate::regions::job_settings;
+
+#[pyclass(frozen, module = "shmstream._native")]
+pub struct Workshop {
+    inner: Owned<workshop::Workshop>,
+    key: u64,
+}
+
+#[pymethods]
+impl Workshop {
+    #[new]
+    fn new(
+        py: Python,
+        label: OsString,
+        token: OsString,
+        limits: (Option<u64>, Option<u64>),
+        key: u64,
+    ) -> PyResult<Self> {
+        let job = job_settings(label, token, limits.0, limits.1);
+        let inner = interruptibly(py, |interrupt| workshop::Workshop::enter(&job, key, interrupt))?;
+        Ok(Self { inner: Owned::new(inner), key })
+    }
+
+    fn places(&self) -> PyResult<Vec<(PathBuf, u64)>> {
+        Ok(self.inner()?.places())
+    }
+
+    /// Calls `work` while no other process of the job does.
+    fn alone(&self, work: &Bound<PyAny>) -> PyResult<()> {
+        let inner = self.inner()?;
+        let _claim = interruptibly(work.py(), |interrupt| inner.claim(interrupt))?;
+        work.call0().map(drop)
+    }
+
+    fn post_failure(&self, text: &str) -> PyResult<bool> {
+        Ok(self.inner()?.region.post_note(self.key, text).is_ok())
+    }
+
+    fn failure(&self) -> PyResult<Option<String>> {
+        Ok(self.inner()?.region.read_note(self.key).ok())
+    }
+}
+
+impl Workshop {
+    fn inner(&self) -> PyResult<&workshop::Workshop> {
+        self.inner.get().ok_or_else(|| UsageError::new_err("a build cannot go on after a fork"))
+    }
+}

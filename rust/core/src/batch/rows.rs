@@ -1,0 +1,78 @@
+//! Samples to read, and the shards that hold them.
+
+use std::sync::Arc;
+
+use crate::catalog::Catalog;
+use crate::error::{Error, Kind, Result};
+use crate::format::Flaw;
+use crate::order::{Groups, Pick};
+use crate::projection::Projection;
+use crate::shard::Shard;
+
+#[derive(Default)]
+pub struct Rows {
+    pub picks: Vec<Pick>,
+    /// For each pick, its place in `shards`.
+    pub(crate) places: Vec<u32>,
+    pub(crate) shards: Vec<Arc<Shard>>,
+    /// If the order's samples are groups of these.
+    pub(crate) groups: Option<Groups>,
+    /// Whether they are to be one batch, and not single samples.
+    pub(crate) are_collated: bool,
+    pub ends_in_padding: bool,
+}
+
+impl Rows {
+    #[inline]
+    pub(super) fn shard(&self, row: usize) -> &Shard {
+        &self.shards[self.places[row] as usize]
+    }
+
+    /// Whether the row is a repeat that makes the ranks equal.
+    pub fn is_padding(&self, row: usize) -> bool {
+        self.ends_in_padding && row >= self.first_of(self.items() - 1)
+    }
+
+    /// How many of the order's samples they are.
+    pub fn items(&self) -> usize {
+        self.groups.as_ref().map_or(self.picks.len(), |groups| groups.ends.len())
+    }
+
+    /// The row that one of those begins with.
+    pub fn first_of(&self, item: usize) -> usize {
+        let Some(groups) = &self.groups else { return item };
+        item.checked_sub(1).map_or(0, |before| groups.ends[before])
+    }
+
+    pub fn schema(&self, row: usize) -> u32 {
+        self.shard(row).schema
+    }
+
+    /// Whether every row has the same fields.
+    pub fn is_uniform(&self, projection: &Projection) -> bool {
+        self.shards.iter().all(|shard| projection.is_alike(shard.schema, self.schema(0)))
+    }
+
+    /// The error for something wrong with a row's stored bytes.
+    pub fn flawed(&self, catalog: &Catalog, row: usize, flaw: Flaw) -> Error {
+        let shard = self.shard(row);
+        let flaw = match shard.bytes.is_intact() {
+            true => flaw,
+            false => "it was truncated, or its disk failed, while it was being read".into(),
+        };
+        let error = match shard.is_lost() {
+            true => {
+                let path = shard.path.display();
+                Error::new(Kind::Lost, format_args!("the cached copy of {path} keeps vanishing"))
+            }
+            false => Error::corrupt(&shard.path, flaw),
+        };
+        catalog.blame(self.picks[row], error)
+    }
+
+    pub(super) fn check_intact(&self, catalog: &Catalog) -> Result<()> {
+        let damaged = self.shards.iter().position(|shard| !shard.bytes.is_intact());
+        let row = damaged.and_then(|place| self.places.iter().position(|&p| p as usize == place));
+        row.map_or(Ok(()), |row| Err(self.flawed(catalog, row, Flaw::new())))
+    }
+}

@@ -1,0 +1,233 @@
+//! Documents of varying length as rows of a fixed length, or as batches under a token budget.
+//!
+//! Shards are put together in *blocks*. A block has the same number of groups however its documents
+//! are shuffled, so the order treats groups as samples and blocks as shards. Checkpoints depend on
+//! all of this.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::cycle::WINDOW_SHARDS;
+use super::permutation::derive;
+use super::{Pick, Selection};
+
+/// With fewer groups, a block's last row, or the spread of lengths in a batch, would waste much.
+const LEAST_GROUPS: u64 = 256;
+/// Lengths that agree in this many leading bits are shuffled among each other.
+const LENGTH_BITS: u32 = 6;
+
+/// The numbers are at least 1, except the overlap.
+#[derive(Clone, Copy)]
+pub enum Rule {
+    /// Each row also has the first `overlap` tokens of the next.
+    Pack { row_len: u64, overlap: u64 },
+    /// A batch's documents, padded to a multiple, hold at most `max_tokens`.
+    Budget { max_tokens: u64, multiple: u64 },
+}
+
+pub struct Grouping {
+    pub(super) documents: Arc<Selection>,
+    /// Of all of the stream's documents, by their numbers in `whole`.
+    lengths: Arc<[u32]>,
+    whole: Arc<Selection>,
+    rule: Rule,
+    /// The stream's shards in each block, and the block of each shard.
+    blocks: Vec<Vec<u32>>,
+    block_of: Vec<u32>,
+}
+
+/// A block's documents in one cycle's sequence.
+pub(super) struct Layout {
+    picks: Vec<Pick>,
+    /// Where each document ends among the tokens, or each batch among the documents.
+    ends: Vec<u64>,
+}
+
+/// Some groups, whose documents are listed apart.
+#[derive(Default)]
+pub struct Groups {
+    /// Where each ends among the documents.
+    pub ends: Vec<usize>,
+    pub pieces: Vec<Piece>,
+}
+
+/// A document's part in a group.
+pub struct Piece {
+    /// What the order took its length to be.
+    pub length: u32,
+    pub taken: Range<u32>,
+}
+
+impl Grouping {
+    /// The selection of the groups. `documents` narrows `whole`, for which there are `lengths`.
+    pub fn select(
+        documents: Arc<Selection>,
+        whole: Arc<Selection>,
+        lengths: Arc<[u32]>,
+        rule: Rule,
+    ) -> Selection {
+        let (blocks, block_of) = (Vec::new(), vec![0; documents.shards()]);
+        let mut grouping = Self { documents, lengths, whole, rule, blocks, block_of };
+        let shards = 0..grouping.documents.shards() as u32;
+        let tokens: Vec<u64> =
+            shards.map(|s| grouping.lengths_in(&[s]).map(u64::from).sum()).collect();
+        grouping.blocks = grouping.form_blocks(&tokens);
+        for (block, number) in grouping.blocks.iter().zip(0..) {
+            block.iter().for_each(|&shard| grouping.block_of[shard as usize] = number);
+        }
+        let groups = |block: &Vec<u32>| match rule {
+            Rule::Pack { row_len, overlap } => {
+                let tokens: u64 = block.iter().map(|&shard| tokens[shard as usize]).sum();
+                tokens.saturating_sub(overlap).div_ceil(row_len) as u32
+            }
+            Rule::Budget { .. } => grouping.batch_ends(block).len() as u32,
+        };
+        let sizes: Vec<_> = grouping.blocks.iter().map(groups).collect();
+        Selection::of_groups(grouping, sizes)
+    }
+
+    /// How many blocks have about as many shards as a window has otherwise.
+    pub(super) fn window_blocks(&self) -> u64 {
+        let shards = self.documents.shards_in_use().max(1);
+        (WINDOW_SHARDS * self.blocks.len() as u64).div_ceil(shards).max(1)
+    }
+
+    pub(super) fn block_of(&self, shard: usize) -> usize {
+        self.block_of[shard] as usize
+    }
+
+    fn form_blocks(&self, tokens: &[u64]) -> Vec<Vec<u32>> {
+        let shards = (0..tokens.len() as u32).filter(|&s| self.documents.size_of(s as usize) > 0);
+        let (shards, mut left) = (Vec::from_iter(shards), tokens.iter().sum::<u64>());
+        match self.rule {
+            // Neighbours, so that an unshuffled pass keeps the stored order.
+            Rule::Pack { row_len, .. } => {
+                let (mut blocks, mut filled) = (vec![Vec::new()], 0);
+                for shard in shards {
+                    if filled.min(left) >= LEAST_GROUPS * row_len {
+                        blocks.push(Vec::new());
+                        filled = 0;
+                    }
+                    blocks.last_mut().expect("there is a block").push(shard);
+                    (filled, left) =
+                        (filled + tokens[shard as usize], left - tokens[shard as usize]);
+                }
+                blocks
+            }
+            // From all over the stream, because a batch draws on only one block.
+            Rule::Budget { max_tokens, .. } => {
+                let count =
+                    (shards.len() as u64 / WINDOW_SHARDS).min(left / max_tokens / LEAST_GROUPS);
+                let count = count.max(1) as usize;
+                let block = |first| shards.iter().copied().skip(first).step_by(count).collect();
+                (0..count).map(block).collect()
+            }
+        }
+    }
+
+    fn picks_in<'a>(&'a self, shards: &'a [u32]) -> impl Iterator<Item = Pick> {
+        shards.iter().flat_map(move |&shard| {
+            let shard = shard as usize;
+            (0..self.documents.size_of(shard))
+                .map(move |index| self.documents.pick_in(shard, index))
+        })
+    }
+
+    fn lengths_in<'a>(&'a self, shards: &'a [u32]) -> impl Iterator<Item = u32> {
+        self.picks_in(shards).map(|pick| self.length_of(pick))
+    }
+
+    #[inline]
+    fn length_of(&self, pick: Pick) -> u32 {
+        let start = self.whole.start_of((pick.shard - self.whole.first_shard) as usize);
+        self.lengths[start as usize + pick.index as usize]
+    }
+
+    /// Among the block's documents, longest first. One that is above the budget goes alone.
+    fn batch_ends(&self, block: &[u32]) -> Vec<u64> {
+        let Rule::Budget { max_tokens, multiple } = self.rule else { return Vec::new() };
+        let mut counts = rustc_hash::FxHashMap::<u64, u64>::default();
+        self.lengths_in(block).for_each(|length| *counts.entry(rounded(length)).or_default() += 1);
+        let (mut ends, mut documents) = (Vec::new(), 0);
+        for (length, count) in BTreeMap::from_iter(counts).into_iter().rev() {
+            documents += count;
+            let rows = (max_tokens / length.next_multiple_of(multiple)).max(1);
+            while let Some(start) =
+                Some(ends.last().copied().unwrap_or(0)).filter(|&s| s < documents)
+            {
+                ends.push(start + rows);
+            }
+        }
+        ends.last_mut().into_iter().for_each(|end| *end = documents);
+        ends
+    }
+
+    /// `None` keeps the stored order.
+    pub(super) fn lay_out(&self, block: usize, key: Option<u64>) -> Layout {
+        let mut picks = Vec::from_iter(self.picks_in(&self.blocks[block]));
+        if let Some(key) = key.map(|key| derive(key, block as u64)) {
+            for last in (1..picks.len()).rev() {
+                let other = (u128::from(derive(key, last as u64)) * (last as u128 + 1)) >> 64;
+                picks.swap(last, other as usize);
+            }
+        }
+        let ends = match self.rule {
+            Rule::Pack { .. } => {
+                picks.retain(|&pick| self.length_of(pick) > 0);
+                let end = |end: &mut u64, &pick: &Pick| {
+                    *end += u64::from(self.length_of(pick));
+                    Some(*end)
+                };
+                picks.iter().scan(0, end).collect()
+            }
+            Rule::Budget { .. } => {
+                picks.sort_by_cached_key(|&pick| Reverse(rounded(self.length_of(pick))));
+                self.batch_ends(&self.blocks[block])
+            }
+        };
+        Layout { picks, ends }
+    }
+
+    pub(super) fn append(
+        &self,
+        layout: &Layout,
+        group: u32,
+        picks: &mut Vec<Pick>,
+        out: &mut Groups,
+    ) {
+        let start_of = |at: usize| at.checked_sub(1).map_or(0, |before| layout.ends[before]);
+        match self.rule {
+            Rule::Pack { row_len, overlap } => {
+                let row = u64::from(group) * row_len..(u64::from(group) + 1) * row_len + overlap;
+                let first = layout.ends.partition_point(|&end| end <= row.start);
+                for at in (first..layout.picks.len()).take_while(|&at| start_of(at) < row.end) {
+                    let (start, end) = (start_of(at), layout.ends[at]);
+                    let place = |token: u64| (token.clamp(start, end) - start) as u32;
+                    picks.push(layout.picks[at]);
+                    out.pieces.push(Piece {
+                        length: place(end),
+                        taken: place(row.start)..place(row.end),
+                    });
+                }
+            }
+            Rule::Budget { .. } => {
+                let batch = start_of(group as usize) as usize..layout.ends[group as usize] as usize;
+                for &pick in &layout.picks[batch] {
+                    let length = self.length_of(pick);
+                    picks.push(pick);
+                    out.pieces.push(Piece { length, taken: 0..length });
+                }
+            }
+        }
+        out.ends.push(picks.len());
+    }
+}
+
+/// Up, to its leading bits, and to at least 1.
+#[inline]
+fn rounded(length: u32) -> u64 {
+    let spare_bits = (u32::BITS - length.leading_zeros()).saturating_sub(LENGTH_BITS);
+    u64::from(length.max(1)).next_multiple_of(1 << spare_bits)
+}
