@@ -40,6 +40,8 @@ def shm_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("SHMSTREAM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
+    # So that a test without a server reaches nothing.
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "none://nowhere")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "hub-token"))
     yield root

@@ -1,5 +1,6 @@
 """Helpers for the tests, and for the programs that they start."""
 
+import gc
 import itertools
 import json
 import socket
@@ -151,6 +152,8 @@ def decodes():
 
 
 def bytes_read():
+    # A worker of an earlier test adds its count when it is collected.
+    gc.collect()
     return int(Path("/proc/self/io").read_text().split()[1])
 
 

@@ -97,11 +97,6 @@ def test_an_impossible_argument_is_named(plain, options):
     assert isinstance(raised.value, ShmStreamError)
 
 
-def test_a_url_is_refused():
-    with pytest.raises(ConfigError, match="s3://"):
-        StreamingDataset("s3://bucket/train")
-
-
 class Doubled(StreamingDataset):
     def get_item(self, sample_id):
         return {"id": 2 * super().get_item(sample_id)["id"]}

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import samples
-from support import FIXTURES, edit_index, write
+from support import FIXTURES, assert_same, edit_index, write
 from torch.utils.data import DataLoader
 
 from shmstream import StreamingDataLoader, StreamingDataset, merge_index

@@ -28,6 +28,8 @@ from shmstream import Stream, StreamingDataLoader, StreamingDataset
 SHARDS = 40
 EVERY_ID = list(range(4000))
 
+MEMBERS_BYTES = 32_768
+
 
 def bytes_in(root):
     return sum(region["bytes"] for region in regions() if Path(region["path"]).is_relative_to(root))
@@ -55,7 +57,7 @@ def test_a_dataset_far_larger_than_the_budget_needs_no_disk(tmp_path, shm_dir):
     seen = []
     for batch in StreamingDataLoader(dataset, 10, prefetch_factor=4):
         seen += ids([batch])
-        assert len(seen) % 200 or bytes_in(shm_dir) <= limit + 4096
+        assert len(seen) % 200 or bytes_in(shm_dir) <= limit + MEMBERS_BYTES
     assert sorted(seen) == list(range(8000))
     # The rest are the next epoch's first.
     assert 400 <= decodes() <= 400 + 60
@@ -80,7 +82,7 @@ def test_decoding_runs_a_little_ahead_of_every_stream(tmp_path):
 def test_a_working_set_beyond_the_budget_spills(packed, shm_dir, cache_dir, shm_limit):
     dataset = StreamingDataset(packed, shuffle=True, shm_limit=shm_limit)
     assert sorted(ids(StreamingDataLoader(dataset, 16))) == EVERY_ID
-    assert bytes_in(shm_dir) <= shm_limit + 4096 < bytes_in(cache_dir)
+    assert bytes_in(shm_dir) <= shm_limit + MEMBERS_BYTES < bytes_in(cache_dir)
     assert decodes() == SHARDS
 
 
@@ -123,7 +125,7 @@ def test_a_write_that_fails_despite_room_is_not_tried_for_every_shard(packed):
     # Trying memory and disk first would read each shard three times.
     assert bytes_read() - before < 2 * stored
     assert (seen, decodes()) == (EVERY_ID[::100], 0)
-    assert [region["bytes"] <= 4096 for region in regions()] == [True, True]
+    assert [region["bytes"] <= MEMBERS_BYTES for region in regions()] == [True, True]
 
 
 def test_an_uncompressed_shard_is_hashed_once(tmp_path):

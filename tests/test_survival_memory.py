@@ -172,10 +172,10 @@ def hold_everything(path):
     return seen
 
 
-def proportional_bytes(pid):
+def proportional_bytes(pid, worker_count=2):
     """The PSS of a process and its workers, without files: those are the interpreter's code."""
     workers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    assert len(workers) == 2
+    assert len(workers) == worker_count
     rollups = [Path(f"/proc/{each}/smaps_rollup").read_text() for each in (pid, *workers)]
     fields = [line.split() for rollup in rollups for line in rollup.splitlines()]
     return 1024 * sum(int(f[1]) for f in fields if f[0] in ("Pss_Anon:", "Pss_Shmem:"))
@@ -220,7 +220,7 @@ def test_four_ranks_hold_one_copy_of_generated_data(launch):
         ranks = [launch(hold_generated, count, **as_rank(rank, 4)) for rank in range(4)]
         for rank in ranks:
             rank.receive()
-        total = sum(proportional_bytes(rank.pid) for rank in ranks)
+        total = sum(proportional_bytes(rank.pid, 0) for rank in ranks)
         for rank in ranks:
             rank.release()
         assert sum(rank.result() for rank in ranks) == 5 * sum(1000 + n % 49 for n in range(count))

@@ -115,13 +115,21 @@ def test_rows_positions_and_boundaries(tmp_path):
 
 
 def test_with_the_next_token_every_token_is_a_label_once(corpus):
-    dataset = StreamingDataset(corpus, pack=Pack(1000, next_token=True))
+    dataset = StreamingDataset(corpus, pack=Pack(5000, next_token=True))
     (batch,) = StreamingDataLoader(dataset, len(dataset))
-    assert (batch["tokens"].shape[1], batch["position_ids"].shape[1]) == (1001, 1000)
+    assert (batch["tokens"].shape[1], batch["position_ids"].shape[1]) == (5001, 5000)
     assert torch.equal(batch["tokens"][1:, 0], batch["tokens"][:-1, -1])
     labels = batch["tokens"][:, 1:].flatten()
     assert labels[labels > 0].tolist() == all_tokens(spread(2000))[1:]
     assert batch["tokens_offsets"][-1] == batch["position_ids"].numel()
+
+
+def test_a_document_that_is_longer_than_several_rows(tmp_path):
+    (batch,) = StreamingDataLoader(
+        StreamingDataset(write_documents(tmp_path, [15_000]), pack=5000), 3
+    )
+    assert torch.equal(batch["tokens"].flatten(), torch.arange(1, 15_001).int())
+    assert torch.equal(batch["position_ids"], torch.arange(5000).expand(3, -1))
 
 
 def test_columns_are_packed_together(tmp_path):

@@ -21,7 +21,7 @@ unsafe impl Sync for PendingBytes {}
 /// glibc hands freed memory back to the kernel once it exceeds twice the largest block freed so far,
 /// and faulting it in again for the next batch halves the speed. Freeing one untouched block of just
 /// under its 32 MiB cap raises that mark, as freeing any large tensor does. Explicit settings win.
-fn keep_freed_memory() {
+pub fn keep_freed_memory() {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if !IS_DONE.swap(true, Relaxed) {
         let mut block = Vec::<u8>::new();

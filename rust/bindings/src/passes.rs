@@ -9,7 +9,7 @@ use shmstream_core::feed::Output;
 use shmstream_core::ring::{Poll, Ring};
 use shmstream_core::sys::fork::Owned;
 
-use crate::byte_strings::PendingBytes;
+use crate::byte_strings::{PendingBytes, keep_freed_memory};
 use crate::convert::{Batch, Converter};
 use crate::errors::{UsageError, to_python};
 
@@ -74,6 +74,7 @@ struct Progress {
 
 impl Pass {
     pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<PendingBytes>) -> Self {
+        keep_freed_memory();
         let ring = Some(ring).filter(|ring| !ring.is_finished());
         let progress = Owned::new(Mutex::new(Progress { ring, current: None }));
         Self { converter, output, progress, refusal: OnceLock::new(), follower: OnceLock::new() }

@@ -118,7 +118,8 @@ impl<T: Target> Batch<T> {
                     Some(dtypes) => widening::copy(shard, cell.in_shard, dtypes, out),
                 };
                 copied.expect("a format locates values inside the shard");
-                end = cell.in_buffer + cell.len;
+                // A row that lacks the field has an empty cell at the start.
+                end = end.max(cell.in_buffer + cell.len);
             }
             ragged::pad(&mut buffer[end..], fill);
             values.data = Data::Packed(lease);

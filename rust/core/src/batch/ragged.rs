@@ -8,6 +8,16 @@ use crate::order::Piece;
 use crate::projection::{Field, Projection, Ragged};
 use crate::schema::ArrayType;
 
+/// Copying positions is quicker than counting them.
+static COUNTING: [i64; 4096] = {
+    let (mut numbers, mut at) = ([0; 4096], 0);
+    while at < numbers.len() {
+        numbers[at] = at as i64;
+        at += 1;
+    }
+    numbers
+};
+
 /// A column as one array.
 pub struct Stacked {
     pub array: ArrayType,
@@ -45,7 +55,9 @@ impl Packing {
         let mut rest: &mut [i64] = bytemuck::cast_slice_mut(&mut positions);
         for &len in &segments {
             let segment = rest.split_off_mut(..len).expect("the segments fill the rows");
-            segment.iter_mut().enumerate().for_each(|(at, position)| *position = at as i64);
+            let (head, tail) = segment.split_at_mut(len.min(COUNTING.len()));
+            head.copy_from_slice(&COUNTING[..head.len()]);
+            tail.iter_mut().zip(COUNTING.len() as i64..).for_each(|(out, at)| *out = at);
         }
         Ok(Some(Self { positions: Some(positions), segments, lengths }))
     }

@@ -153,7 +153,8 @@ impl Feed {
     }
 
     pub fn chunk_bytes(&self) -> u64 {
-        self.chunk_len.saturating_mul(self.item_bytes)
+        let positions = self.projection.row_lens().map_or(0, |(len, _)| len * size_of::<i64>());
+        self.chunk_len.saturating_mul(self.item_bytes + positions as u64)
     }
 
     /// How many chunks ahead a reader can be without crowding the cache.

@@ -40,9 +40,17 @@ pub struct Grouping {
 
 /// A block's documents in one cycle's sequence.
 pub(super) struct Layout {
-    picks: Vec<Pick>,
-    /// Where each document ends among the tokens, or each batch among the documents.
-    ends: Vec<u64>,
+    /// Each with its length.
+    documents: Vec<(Pick, u32)>,
+    /// The document that each group begins with, and the token there that a row begins with.
+    starts: Vec<(u32, u32)>,
+}
+
+/// A group, and what it takes to list its documents.
+pub(super) struct Group<'a> {
+    pub grouping: &'a Grouping,
+    pub layout: Arc<Layout>,
+    pub index: usize,
 }
 
 /// Some groups, whose documents are listed apart.
@@ -166,63 +174,62 @@ impl Grouping {
 
     /// `None` keeps the stored order.
     pub(super) fn lay_out(&self, block: usize, key: Option<u64>) -> Layout {
-        let mut picks = Vec::from_iter(self.picks_in(&self.blocks[block]));
+        let picks = self.picks_in(&self.blocks[block]);
+        let mut documents = Vec::from_iter(picks.map(|pick| (pick, self.length_of(pick))));
         if let Some(key) = key.map(|key| derive(key, block as u64)) {
-            for last in (1..picks.len()).rev() {
+            for last in (1..documents.len()).rev() {
                 let other = (u128::from(derive(key, last as u64)) * (last as u128 + 1)) >> 64;
-                picks.swap(last, other as usize);
+                documents.swap(last, other as usize);
             }
         }
-        let ends = match self.rule {
-            Rule::Pack { .. } => {
-                picks.retain(|&pick| self.length_of(pick) > 0);
-                let end = |end: &mut u64, &pick: &Pick| {
-                    *end += u64::from(self.length_of(pick));
-                    Some(*end)
-                };
-                picks.iter().scan(0, end).collect()
-            }
-            Rule::Budget { .. } => {
-                picks.sort_by_cached_key(|&pick| Reverse(rounded(self.length_of(pick))));
-                self.batch_ends(&self.blocks[block])
-            }
-        };
-        Layout { picks, ends }
-    }
-
-    pub(super) fn append(
-        &self,
-        layout: &Layout,
-        group: u32,
-        picks: &mut Vec<Pick>,
-        out: &mut Groups,
-    ) {
-        let start_of = |at: usize| at.checked_sub(1).map_or(0, |before| layout.ends[before]);
+        let mut starts = Vec::new();
         match self.rule {
-            Rule::Pack { row_len, overlap } => {
-                let row = u64::from(group) * row_len..(u64::from(group) + 1) * row_len + overlap;
-                let first = layout.ends.partition_point(|&end| end <= row.start);
-                for at in (first..layout.picks.len()).take_while(|&at| start_of(at) < row.end) {
-                    let (start, end) = (start_of(at), layout.ends[at]);
-                    let place = |token: u64| (token.clamp(start, end) - start) as u32;
-                    picks.push(layout.picks[at]);
-                    out.pieces.push(Piece {
-                        length: place(end),
-                        taken: place(row.start)..place(row.end),
-                    });
+            Rule::Pack { row_len, .. } => {
+                documents.retain(|&(_, length)| length > 0);
+                let mut next = 0;
+                for (&(_, length), at) in documents.iter().zip(0..) {
+                    while next < u64::from(length) {
+                        starts.push((at, next as u32));
+                        next += row_len;
+                    }
+                    next -= u64::from(length);
                 }
             }
             Rule::Budget { .. } => {
-                let batch = start_of(group as usize) as usize..layout.ends[group as usize] as usize;
-                for &pick in &layout.picks[batch] {
-                    let length = self.length_of(pick);
-                    picks.push(pick);
-                    out.pieces.push(Piece { length, taken: 0..length });
-                }
+                documents.sort_by_cached_key(|&(_, length)| Reverse(rounded(length)));
+                let ends = self.batch_ends(&self.blocks[block]);
+                starts.extend([0].iter().chain(&ends).map(|&at| (at as u32, 0)));
+            }
+        }
+        Layout { documents, starts }
+    }
+}
+
+/// Lists the groups' documents.
+pub(super) fn expand(groups: &[Group]) -> (Vec<Pick>, Groups) {
+    // In a loop of their own, the cache misses overlap.
+    for Group { layout, index, .. } in groups {
+        std::hint::black_box(layout.documents[layout.starts[*index].0 as usize]);
+    }
+    let (mut picks, mut out) = (Vec::new(), Groups::default());
+    for Group { grouping, layout, index } in groups {
+        let (first, mut start) = layout.starts[*index];
+        let (end, mut left) = match grouping.rule {
+            Rule::Pack { row_len, overlap } => (layout.documents.len(), row_len + overlap),
+            Rule::Budget { .. } => (layout.starts[index + 1].0 as usize, u64::MAX),
+        };
+        for &(pick, length) in &layout.documents[first as usize..end] {
+            let len = left.min((length - start).into());
+            picks.push(pick);
+            out.pieces.push(Piece { length, taken: start..start + len as u32 });
+            (start, left) = (0, left - len);
+            if left == 0 {
+                break;
             }
         }
         out.ends.push(picks.len());
     }
+    (picks, out)
 }
 
 /// Up, to its leading bits, and to at least 1.

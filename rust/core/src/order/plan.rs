@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::grouping::expand;
 use super::stream::{Placed, StreamOrder};
 use super::{Cursors, Draw, Groups, Order, Pick};
 
@@ -94,10 +95,8 @@ impl Plan {
         if !self.order.is_grouped() {
             return (self.picks(range), None);
         }
-        let (mut picks, mut groups) = Default::default();
-        self.map_draws(range, |stream, draw, last| {
-            stream.group(draw, last, &mut picks, &mut groups)
-        });
+        let groups = self.map_draws(range, StreamOrder::group).into_iter().flatten();
+        let (picks, groups) = expand(&Vec::from_iter(groups));
         (picks, Some(groups))
     }
 
@@ -110,10 +109,10 @@ impl Plan {
     }
 
     #[inline]
-    fn map_draws<T>(
-        &self,
+    fn map_draws<'a, T>(
+        &'a self,
         range: Range<u64>,
-        mut convert: impl FnMut(&StreamOrder, u64, &mut Option<Placed>) -> T,
+        convert: impl Fn(&'a StreamOrder, u64, &mut Option<Placed>) -> T,
     ) -> Vec<T> {
         let Share { world_size, batch_size, workers, turn_len, skipped, .. } = self.share;
         let (mut at, end) = (range.start, range.end.min(self.samples));

@@ -8,13 +8,16 @@ use std::sync::{Arc, Mutex, OnceLock};
 use rustc_hash::FxHashMap;
 
 use super::cycle::{Cycle, Shape};
-use super::grouping::{Groups, Layout};
+use super::grouping::{Group, Layout};
 use super::permutation::derive;
 use super::{Pick, Selection};
 use crate::sys::locked;
 
 /// A reader and those who look ahead of it are seldom in more cycles than this.
 const KEPT_CYCLES: usize = 3;
+
+/// The first thread that needs a layout works it out.
+type LayoutSlot = Arc<OnceLock<Arc<Layout>>>;
 
 /// Where a stream stands, and how it goes on.
 #[derive(Clone)]
@@ -49,7 +52,7 @@ pub(super) struct Placed {
     cycle: Arc<Cycle>,
     /// What shuffles the documents of each block, and the blocks that are in use.
     layout_key: Option<u64>,
-    layouts: Arc<Mutex<FxHashMap<usize, Arc<OnceLock<Layout>>>>>,
+    layouts: Arc<Mutex<FxHashMap<usize, LayoutSlot>>>,
 }
 
 impl StreamOrder {
@@ -65,20 +68,14 @@ impl StreamOrder {
         placed.cycle.pick(draw - placed.draws.start)
     }
 
-    /// Appends the documents of the group that the draw gives.
-    pub fn group(
-        &self,
-        draw: u64,
-        last: &mut Option<Placed>,
-        picks: &mut Vec<Pick>,
-        out: &mut Groups,
-    ) {
+    /// The group that the draw gives, if the stream has groups.
+    pub fn group(&self, draw: u64, last: &mut Option<Placed>) -> Option<Group<'_>> {
         let (Pick { shard, index }, selection) = (self.pick(draw, last), &self.stream.selection);
-        let (Some(grouping), Some(placed)) = (&selection.grouping, last) else { return };
+        let (grouping, placed) = (selection.grouping.as_ref()?, last.as_ref()?);
         let block = (shard - selection.first_shard) as usize;
-        let layout = locked(&placed.layouts).entry(block).or_default().clone();
-        let layout = layout.get_or_init(|| grouping.lay_out(block, placed.layout_key));
-        grouping.append(layout, index, picks, out);
+        let slot = locked(&placed.layouts).entry(block).or_default().clone();
+        let layout = slot.get_or_init(|| grouping.lay_out(block, placed.layout_key).into()).clone();
+        Some(Group { grouping, layout, index: index as usize })
     }
 
     /// Forgets the layouts of the blocks that `draws` do not read.
