@@ -14,7 +14,7 @@ TARGETS = [
     ("rows", "native", PEERS, 10),
     ("blobs", "native", PEERS, 2),
     ("ragged", "native", PEERS, 8),
-    ("tokens-transform", "native", PEERS, 5),
+    ("tokens-transform", "persistent", PEERS, 5),
     ("ragged", "stock", ("free",), 0.7),
     *[(name, "stock", ("mosaic-0-workers",), 10) for name in ("tokens", "rows", "blobs", "ragged")],
     ("tokens", "stock", ("free",), 0.7),

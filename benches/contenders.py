@@ -51,6 +51,14 @@ def _native(workload, path, **options):
     return StreamingDataLoader(dataset, workload.batch_size, num_workers=2)
 
 
+def _persistent(workload, path, is_per_batch):
+    from shmstream import StreamingDataLoader, StreamingDataset
+
+    dataset = StreamingDataset(path, shuffle=True, transform=None if is_per_batch else _unchanged)
+    options = {"persistent_workers": True, "batch_transform": _unchanged if is_per_batch else None}
+    return StreamingDataLoader(dataset, workload.batch_size, num_workers=2, **options)
+
+
 def _mixture(workload, path):
     """Four weighted streams, which all read the one directory."""
     from shmstream import Stream, StreamingDataLoader, StreamingDataset
@@ -140,7 +148,12 @@ def contenders(workload: Workload) -> list[Contender]:
         make = partial(_mosaic, workers=workers)
         found.append(Contender("mosaic", f"{workers}-workers", "mds", make))
     if workload.has_transform:
-        return [each for each in found if each.mode.startswith(("native", "2-workers"))]
+        modes = {"persistent": False, "per-batch": True}
+        own = [
+            Contender("shmstream", n, "mds", partial(_persistent, is_per_batch=b))
+            for n, b in modes.items()
+        ]
+        return own + [each for each in found if each.mode.startswith(("native", "2-workers"))]
     if workload.compression is None:
         if workload.name != "ragged":
             found.insert(1, Contender("shmstream", "mixture", "mds", _mixture))

@@ -1,8 +1,10 @@
 """Datasets that one process builds for its job."""
 
+import copy
 import functools
 import gc
 import json
+import multiprocessing
 import signal
 import subprocess
 from pathlib import Path
@@ -55,7 +57,7 @@ def numbered(count=100, width=4):
 @pytest.fixture
 def job(start, tmp_path):
     def job(world_size=2, **variables):
-        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | variables
         variables |= {"WORLD_SIZE": str(world_size), "DIRECTORY": str(tmp_path)}
         ranks = [start(RANK, RANK=str(rank), **variables) for rank in range(world_size)]
         assert all(rank.stdout.readline() == "calling\n" for rank in ranks)
@@ -116,6 +118,29 @@ def test_two_jobs_with_one_name_keep_apart(job):
     assert set(sum(results(second), [])) == set(range(1000, 1100))
 
 
+def test_forked_trials_of_a_sweep_keep_apart():
+    settings, context = {}, multiprocessing.get_context("fork")
+    barrier = context.Barrier(2, timeout=60)
+
+    def trial(first):
+        settings["first"] = first
+        dataset = from_generator(lambda: [settings["first"]])
+        barrier.wait()
+        assert list(dataset) == [first]
+
+    trials = [context.Process(target=trial, args=(first,)) for first in range(2)]
+    for each in trials:
+        each.start()
+    assert [each.join() or each.exitcode for each in trials] == [0, 0]
+
+
+@pytest.mark.parametrize("variables", [{"MASTER_PORT": ""}, {"SHMSTREAM_JOB_ID": "same"}], ids=str)
+def test_jobs_that_only_seem_to_be_one_keep_apart(job, tmp_path, variables):
+    first, second = job(**variables), job(FIRST="1000", **variables)
+    assert (min(results(first)[0]), min(results(second)[0])) == (0, 1000)
+    assert len(runs(tmp_path)) == 2
+
+
 def test_persisted_data_is_built_once_for_all_jobs(job, tmp_path):
     kept = tmp_path / "kept"
     jobs = [job(1, PERSIST=str(kept), WAITS="1") for _ in range(2)]
@@ -138,7 +163,8 @@ def test_a_rerun_cell_gets_new_data_and_the_old_goes_with_its_last_user(shm_dir)
     def generate():
         return numbered(source["count"])
 
-    old = train_test_split(from_generator(generate), [0.5, 0.5])[0]
+    old = copy.deepcopy(train_test_split(from_generator(generate), [0.5, 0.5])[0])
+    gc.collect()
     source["count"] = 20
     new = from_generator(generate)
     assert (len(list(old)), len(list(new))) == (5, 20)
@@ -213,6 +239,7 @@ def everything(n):
         everything,
         lambda n: (torch.ones(2) * n, n),
         lambda n: {"b": n > 1, "a": 0.5},
+        lambda n: ({"x": torch.ones(2), "x_lengths": n}, n),
         float,
         str,
         lambda n: torch.tensor([n]),
@@ -241,6 +268,12 @@ def test_tensors_with_different_row_counts():
 def test_lists_of_tokens_are_packed():
     dataset = from_generator(lambda: [[1, 2, 3], [4], [5, 6]], pack=3)
     assert [row["value"].tolist() for row in dataset] == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_lists_of_bools_are_arrays_that_cannot_be_widened():
+    assert_same(from_generator(lambda: [[True, False]])[0], np.array([True, False]))
+    with pytest.raises(errors.ConfigError, match="cannot be widened"):
+        from_generator(lambda: [[True, False]], dtypes={"value": "int64"})
 
 
 def test_spawned_workers_read_it():

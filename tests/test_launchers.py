@@ -53,7 +53,7 @@ def test_ranks_agree_on_a_job_and_share_out_the_data(plain, export, launcher):
     for rank in range(2):
         export(LAUNCHERS[launcher], rank)
         seen += ids(DataLoader(dataset, 8))
-        jobs.add(_launchers.find_job(None, None))
+        jobs.add(_launchers.find_job())
     assert sorted(seen) == list(range(103))
     assert [job.label != "process" for job in jobs] == [True]
 

@@ -80,7 +80,7 @@ def test_open_mpi_without_a_process_group(run, uneven, shm_dir, cache_dir):
         from support import ids
 
         seen = ids(StreamingDataLoader(StreamingDataset(sys.argv[1], shuffle=True), 7))
-        sys.stdout.write(json.dumps([_launchers.find_job(None, None), seen]) + "\\n")
+        sys.stdout.write(json.dumps([_launchers.find_job(), seen]) + "\\n")
     """
     prefix = ["mpirun", "--oversubscribe", "--allow-run-as-root", "-n", "2"]
     (job, first), (same_job, second) = map(

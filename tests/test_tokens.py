@@ -9,6 +9,7 @@ from pathlib import Path
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from servers import backdate
@@ -247,6 +248,19 @@ def test_padding_waste_on_real_text(tmp_path):
         waste = 1 - sum(map(len, texts)) / sum(batch["tokens"].numel() for batch in batches)
         print(options, f"{waste:.2%}")
         assert waste < most
+
+
+def test_a_stored_column_is_never_hidden(tmp_path):
+    columns = dict.fromkeys(("x", "position_ids", "x_lengths"), "ndarray:int32")
+    path = write(tmp_path, columns, [{name: [1] for name in columns}])
+    for other in ("position_ids", "x_lengths"):
+        with pytest.raises(errors.ConfigError, match=f"would hide the column '{other}'"):
+            StreamingDataset(path, pack=4, length_column="x", columns=["x", other])
+
+
+def test_the_length_of_anything_that_numpy_takes(tmp_path):
+    path = write(tmp_path, {"x": "ndarray:uint8"}, [{"x": PIL.Image.new("L", (3, 5))}])
+    assert lengths_found(path, "x") == [5]
 
 
 def lengths_found(path, column="tokens"):

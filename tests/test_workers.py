@@ -66,6 +66,34 @@ def test_the_batches_are_those_of_a_stock_loader(plain, options):
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.parametrize("transform", [None, unchanged])
+def test_a_subclasss_own_collate_runs_only_when_it_is_passed(plain, transform):
+    class Counting(StreamingDataset):
+        def collate(self, samples):
+            return len(samples)
+
+    dataset = Counting(plain, transform=transform)
+    assert sum(StreamingDataLoader(dataset, 8, collate_fn=dataset.collate)) == 103
+    assert ids(StreamingDataLoader(dataset, 8)) == list(range(103))
+
+
+def test_a_deep_prefetch_loses_no_message(plain):
+    loader = loader_of(plain, batch_size=1, prefetch_factor=4096, persistent_workers=True)
+    assert [len(ids(loader)) for _ in range(2)] == [103, 103]
+
+
+def test_a_worker_init_fn_runs_until_it_has_worked(plain, tmp_path):
+    def init(_):
+        (tmp_path / "ready").rename(tmp_path / "done")
+
+    loader = loader_of(plain, worker_init_fn=init, num_workers=1, persistent_workers=True)
+    with pytest.raises(FileNotFoundError):
+        list(loader)
+    (tmp_path / "ready").touch()
+    assert len(ids(loader)) == len(ids(loader)) == 103
+    assert (tmp_path / "done").exists()
+
+
 def test_tensors_keep_their_layout(plain):
     def reshape(batch):
         x = batch["x"].float().reshape(-1, 2, 2, 1).repeat(1, 1, 1, 3)
@@ -106,6 +134,7 @@ def test_a_batch_transform_runs_in_the_workers_on_native_batches(plain):
 def test_buffers_are_reused_but_never_under_a_kept_batch(tmp_path, width):
     def collate(samples):
         batch = default_collate(samples)
+        assert get_worker_info().num_workers == 2
         return batch | {"is_shared": batch["x"].is_shared()}
 
     def buffers():
@@ -279,8 +308,9 @@ def test_a_damaged_shard_can_be_skipped_but_a_missing_one_cannot(store, upload, 
     url = upload()
     store.meddle = lambda r, answer: answer.flip() if r.is_shard_read and "/5/" in r.path else None
     dataset = StreamingDataset(url, shuffle=True, max_bad_samples=20)
-    seen = ids(StreamingDataLoader(dataset, 8))
-    assert (len(seen), len(set(seen))) == (400, 380)
+    for _ in range(2):
+        seen = ids(StreamingDataLoader(dataset, 8))
+        assert (len(seen), len(set(seen))) == (400, 380)
     assert sorted(dataset.bad_samples) == list(range(100, 120))
     (bucket / "d/5/shard.00000.mds").unlink()
     with pytest.raises(errors.NotFoundError):

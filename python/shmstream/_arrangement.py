@@ -103,6 +103,10 @@ class Arrangement:
         known = {name for name, _, _ in read}
         if unknown := self.dtypes.keys() - known:
             raise ConfigError(f"dtypes names {min(unknown)!r}, which is not among {sorted(known)}")
+        if self.pack and "position_ids" in ragged:
+            raise ConfigError("pack would hide the column 'position_ids': leave it out of columns")
+        if structure and (bits := self.dtypes.keys() & structure.disguised_columns):
+            raise ConfigError(f"column {min(bits)!r} is bool or bfloat16, which cannot be widened")
         for name in ragged:
             added = {f"{name}_{suffix}" for suffix in ("lengths", "offsets", "max_length")}
             if hidden := added & set(columns or known):

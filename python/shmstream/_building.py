@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import traceback
@@ -38,6 +39,8 @@ _SHARD_BYTES = 1 << 25
 _MAX_FAILURE_LEN = 8000
 # Names what this process has built alone, for the ranks that Lightning then starts.
 _VARIABLE = "SHMSTREAM_BUILT"
+# Those that differ between the ranks of one job.
+_OWN_VARIABLE = re.compile("RANK|PMI|MPI|VISIBLE_DEVICES|SHMSTREAM_BUILT")
 
 # A call never gets the data of an earlier one in its process, as when a cell is run again.
 _CALLS: collections.Counter[str] = collections.Counter()
@@ -84,7 +87,7 @@ def build(
 
     workshop.alone(work)
     if job.label == "process":
-        _, _, earlier = _handed_down(os.getpid())
+        _, earlier = _handed_down(os.getpid())
         os.environ[_VARIABLE] = json.dumps([os.getpid(), job.token, [*earlier[-63:], key]])
     return _Built(directory, workshop)
 
@@ -94,22 +97,31 @@ def _tail(text: str) -> str:
 
 
 def _job(key: str, options: Mapping[str, Any]) -> Job:
-    job_id = options.get("job_id")
-    # The tasks of a sweep have one launcher, and each its own data.
-    if options.get("world_size") == 1 and job_id is None:
-        return _launchers.private_job()
-    _, token, keys = _handed_down(os.getppid())
+    """Stricter than the job that shares a cache, because here a wrong guess gives wrong data."""
+    # A forked child has its parent's token.
+    private = Job("process", f"{_launchers.private_job().token} {os.getpid()}")
+    named = Identity.of(None, None, None, None, options.get("job_id")).job()
+    launched = Identity().launched_job()
+    token, keys = _handed_down(os.getppid())
     if key in keys and os.environ.get("LOCAL_RANK", "0") != "0":
         return Job("process", token)
-    return Identity(job_id=None if job_id is None else str(job_id)).job()
+    # The tasks of a sweep have one launcher, and each its own data.
+    if options.get("world_size") == 1 or named.label == "process":
+        return private
+    evidence: list[object] = [named.token, os.getcwd()]
+    if launched.label.startswith("parent"):
+        evidence += sorted(pair for pair in os.environ.items() if not _OWN_VARIABLE.search(pair[0]))
+    elif launched.label != "process":
+        evidence.append(launched.token)
+    return Job(named.label, _digest(evidence))
 
 
-def _handed_down(pid: int) -> tuple[int, str, list[str]]:
+def _handed_down(pid: int) -> tuple[str, list[str]]:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         owner, token, keys = json.loads(os.environ[_VARIABLE])
         if owner == pid:
-            return owner, token, keys
-    return pid, "", []
+            return token, keys
+    return "", []
 
 
 def _digest(value: object) -> str:
@@ -181,9 +193,15 @@ def _build_to_keep(fn: Callable[[], Iterable[Any]], code: str, directory: Path) 
             directory.mkdir(parents=True, exist_ok=True)
             lock = (directory / ".lock").open("a")
         with lock:
-            # Against other jobs and nodes. Without locks, the writer still overwrites no shard.
-            with contextlib.suppress(OSError):
+            try:
+                # Against other jobs and nodes.
                 fcntl.lockf(lock, fcntl.LOCK_EX)
+            except OSError:
+                if (directory / _index_file.UNFINISHED_NAME).exists():
+                    raise OutputExistsError(
+                        f"{directory} has no locks to tell whether it is still being built: wait "
+                        "for that build, or delete the directory"
+                    ) from None
             if not index.exists():
                 _write(fn, code, directory, functools.partial(MDSWriter, exist_ok=True))
     description = _description(directory)

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils import collate as _torch_collate
 from torch.utils.data._utils import worker as _torch_worker
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
@@ -94,13 +96,15 @@ def begin_worker_pass(number: int, workers: int, seed: int, dataset: Any) -> Non
     info = SimpleNamespace(id=number, num_workers=workers, seed=seed, dataset=dataset)
     info.current_pass = _Token()
     _torch_worker._worker_info = info  # type: ignore[assignment]
+    if _torch_collate.default_collate_fn_map[Tensor] is _torch_collate.collate_tensor_fn:
+        _torch_collate.default_collate_fn_map[Tensor] = _stack_privately
 
 
-def as_outside_worker(collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+def _stack_privately(batch: Any, **options: Any) -> Any:
     """In a worker, `default_collate` would make a new shared segment for every tensor."""
     info, _torch_worker._worker_info = _torch_worker._worker_info, None
     try:
-        return collate_fn(samples)
+        return _torch_collate.collate_tensor_fn(batch, **options)
     finally:
         _torch_worker._worker_info = info
 

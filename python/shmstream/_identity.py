@@ -70,8 +70,11 @@ class Identity(NamedTuple):
         return Ranks(rank // self.replication, -(-size // self.replication), local_ranks, everyone)
 
     def job(self) -> Job:
+        return _launchers.named_job(self.job_id) or self.launched_job()
+
+    def launched_job(self) -> Job:
         group = _from_group()
-        return _launchers.find_job(self.job_id, None if group is None else group[1])
+        return _launchers.find_launched_job(None if group is None else group[1])
 
     def neighbours(self) -> tuple[int, list[int]] | None:
         """This process and some that read with it, by the launcher's numbers, if known."""

@@ -138,10 +138,17 @@ def count_local_ranks(world_size: int) -> int:
     return min(stated or 8, world_size)
 
 
-def find_job(job_id: str | None, group_size: int | None) -> Job:
+def find_job() -> Job:
+    return named_job(None) or find_launched_job(None)
+
+
+def named_job(job_id: str | None) -> Job | None:
+    job_id = job_id or os.environ.get("SHMSTREAM_JOB_ID")
+    return Job(job_id, job_id) if job_id else None
+
+
+def find_launched_job(group_size: int | None) -> Job:
     """Needs no rank, so that indexing works before a launcher has finished setting up."""
-    if job_id := job_id or os.environ.get("SHMSTREAM_JOB_ID"):
-        return Job(job_id, job_id)
     # <random directory of the agent>/<attempt>/<local rank>/error.json
     attempt = PurePath(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
     if attempt.name.startswith("attempt_"):

@@ -1,7 +1,6 @@
 """The lengths of a stream's arrays, without reading the arrays."""
 
 import io
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -32,9 +31,16 @@ class Record(NamedTuple):
                 if stored["shards"].tolist() == [list(pair) for pair in sizes]:
                     names = enumerate(stored["columns"].tolist())
                     columns = {name: stored[str(at)].astype(np.uint32) for at, name in names}
-        except (EOFError, KeyError, MemoryError, TypeError, ValueError, zipfile.BadZipFile):
+        # NumPy and zipfile raise many types for a damaged file.
+        except Exception:
             columns = {}
-        return cls(sizes, {name: each for name, each in columns.items() if each.shape == (total,)})
+        stored_bytes = sum(size for _, size in sizes)
+        possible = {
+            name: lengths
+            for name, lengths in columns.items()
+            if lengths.shape == (total,) and lengths.sum(dtype=np.uint64) <= stored_bytes
+        }
+        return cls(sizes, possible)
 
     @classmethod
     def joined(cls, records: Sequence[Self]) -> Self:

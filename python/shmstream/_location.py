@@ -48,6 +48,9 @@ class Location:
     # Keeps a dataset that was built for the job, for as long as this process can read it.
     workshop: _native.Workshop | None = None
 
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"workshop": None}
 

@@ -27,13 +27,12 @@ class Mailbox:
         # The end of a longer, earlier message may follow.
         return json.JSONDecoder().raw_decode(self.content().decode())[0]
 
-    def append(self, data: bytes) -> int:
-        """For use as a log that several processes add to. Returns its new size."""
+    def append(self, data: bytes) -> None:
+        """For use as a log that several processes add to."""
         os.pwritev(self._descriptor, [data], 0, os.RWF_APPEND)
-        return os.fstat(self._descriptor).st_size
 
-    def content(self) -> bytes:
-        return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+    def content(self, start: int = 0) -> bytes:
+        return os.pread(self._descriptor, os.fstat(self._descriptor).st_size - start, start)
 
 
 def _receive(handle: Any) -> Mailbox:

@@ -17,6 +17,8 @@ class Skips:
     def __init__(self, limit: int, log: Mailbox | None = None) -> None:
         self._limit = limit
         self._log = log or Mailbox()
+        self._known: dict[int, None] = {}
+        self._read_bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_for_worker = multiprocessing.context.get_spawning_popen() is not None
@@ -24,7 +26,13 @@ class Skips:
 
     @property
     def ids(self) -> list[int]:
-        return [sample_id for (sample_id,) in _ID.iter_unpack(self._log.content())]
+        self._catch_up()
+        return list(self._known)
+
+    def _catch_up(self) -> None:
+        news = self._log.content(self._read_bytes)
+        self._read_bytes += len(news)
+        self._known.update((sample_id, None) for (sample_id,) in _ID.iter_unpack(news))
 
     def fetched(self, fetch: Callable[[int], Any], ids: Iterator[int]) -> Iterator[Any]:
         """`fetch` takes an inverted id for a repeat."""
@@ -43,6 +51,7 @@ class Skips:
                     sample = fetch(~last_good)
                 except Exception as error:
                     self._note(last_good, error)
+                    last_good = None
                 else:
                     owed -= 1
                     yield sample
@@ -54,6 +63,9 @@ class Skips:
         # These say nothing about the sample.
         if isinstance(error, StorageError | UsageError | MemoryError):
             raise error
-        if self._log.append(_ID.pack(sample_id)) > self._limit * _ID.size:
+        if sample_id not in self._known:
+            self._log.append(_ID.pack(sample_id))
+        self._catch_up()
+        if len(self._known) > self._limit:
             error.add_note(f"That is more than max_bad_samples={self._limit}.")
             raise error

@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -55,6 +55,11 @@ class Structure:
     def encodings(self) -> dict[str, str]:
         return {name: _encoding(leaf) for name, leaf in self._leaves.items()}
 
+    @property
+    def disguised_columns(self) -> set[str]:
+        leaves = self._leaves.items()
+        return {name for name, leaf in leaves if leaf.get("dtype", leaf["leaf"]) in _STORED_AS}
+
     def flatten(self, sample: Any) -> dict[str, Any]:
         """Raises `ValueError` if the sample is not like the first."""
         return dict(_flatten(self.root, sample, ()))
@@ -78,7 +83,7 @@ class Structure:
                     flat[name] = convert(flat[name])
             if stays_flat:
                 return flat
-            value = _rebuild_alone(self.root, flat, (), is_batch)
+            value = _Rebuilder(flat, self._leaves, is_batch).alone(self.root, ())
             # What is left is from `sample_info`.
             return value | flat if isinstance(value, dict) else (value, flat) if flat else value
 
@@ -153,6 +158,7 @@ def _flatten(node: Node, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
 def _stored(leaf: Node, value: Any, path: Path) -> Any:
     """The writer then refuses numbers that would change."""
     kind, dtype = leaf["leaf"], leaf.get("dtype")
+    value = np.asarray(value) if isinstance(value, list) else value
     found = _dtype(value) if hasattr(value, "dtype") else type(value).__name__
     expected = dtype or kind
     # The writer would take bytes as encoded, and anything as bits.
@@ -184,23 +190,29 @@ def _converter(leaf: Node, is_batch: bool) -> Callable[[Any], Any] | None:
     return {"bool": bool, "float": float}.get(kind)
 
 
-def _rebuild_alone(node: Node, flat: dict[str, Any], path: Path, is_batch: bool) -> Any:
-    value, extras = _rebuild(node, flat, path, is_batch)
-    return (value, *extras.values()) if extras else value
-
-
-def _rebuild(
-    node: Node, flat: dict[str, Any], path: Path, is_batch: bool
-) -> tuple[Any, dict[str, Any]]:
+class _Rebuilder(NamedTuple):
     """Takes what it uses out of `flat`. A column that was not read is `None`."""
-    if "leaf" in node:
-        name = column_name(path)
-        suffixes = [suffix for suffix in _SUFFIXES if is_batch and f"{name}_{suffix}" in flat]
-        return flat.pop(name, None), {suffix: flat.pop(f"{name}_{suffix}") for suffix in suffixes}
-    if "tuple" in node:
-        parts = [_rebuild_alone(n, flat, (*path, at), is_batch) for at, n in _children(node)]
-        return parts if is_batch else tuple(parts), {}
-    parts_by_key: dict[Any, Any] = {}
-    for key, child in _children(node):
-        attach(parts_by_key, key, *_rebuild(child, flat, (*path, key), is_batch))
-    return parts_by_key, {}
+
+    flat: dict[str, Any]
+    columns: Container[str]
+    is_batch: bool
+
+    def alone(self, node: Node, path: Path) -> Any:
+        value, extras = self._with_extras(node, path)
+        return (value, *extras.values()) if extras else value
+
+    def _with_extras(self, node: Node, path: Path) -> tuple[Any, dict[str, Any]]:
+        if "leaf" in node:
+            name, flat = column_name(path), self.flat
+            keys = {suffix: f"{name}_{suffix}" for suffix in _SUFFIXES}
+            added = [
+                pair for pair in keys.items() if pair[1] in flat and pair[1] not in self.columns
+            ]
+            return flat.pop(name, None), {suffix: flat.pop(key) for suffix, key in added}
+        if "tuple" in node:
+            parts = [self.alone(child, (*path, at)) for at, child in _children(node)]
+            return parts if self.is_batch else tuple(parts), {}
+        by_key: dict[Any, Any] = {}
+        for key, child in _children(node):
+            attach(by_key, key, *self._with_extras(child, (*path, key)))
+        return by_key, {}

@@ -396,7 +396,7 @@ class StreamingDataset(IterableDataset[Any]):
                         samples[row] = step(sample)
                     except Exception as error:
                         _iterators.blame(error, lists.last_id(row))
-            return (collate_fn or self.collate)(samples)
+            return collate_fn(samples) if collate_fn else StreamingDataset.collate(self, samples)
 
         return _iterators.Mapped(finish, lists)
 

@@ -60,7 +60,7 @@ def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
 
 
 def _alone(shards: Shards) -> _native.Reader:
-    return shards.join(_launchers.find_job(None, None))
+    return shards.join(_launchers.find_job())
 
 
 def _recorded(reader: _native.Reader, stream: int) -> Record:

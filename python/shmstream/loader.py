@@ -1,8 +1,8 @@
 """The loader."""
 
-import functools
 import multiprocessing
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,6 +18,8 @@ from shmstream.errors import ConfigError
 
 _MAX_DEPTH = 4096
 _WORKER_DEPTH = 2
+# So that the messages between a worker and its rank always fit their socket.
+_MAX_WORKER_DEPTH = 16
 
 
 def _shared_with_stock(name: str) -> Any:
@@ -140,8 +142,9 @@ class StreamingDataLoader:
         return _dataloader.Loader(self.dataset, self.batch_size, self.drop_last)
 
     def _start(self) -> Iterator[Any]:
-        is_default = self.collate_fn in (default_collate, default_convert, self.dataset.collate)
-        collate_fn = None if is_default else self.collate_fn
+        stock = default_convert if self.batch_size is None else default_collate
+        is_own = self.collate_fn == MethodType(StreamingDataset.collate, self.dataset)
+        collate_fn = None if self.collate_fn is stock or is_own else self.collate_fn
         recipe = _Recipe(self._description(), collate_fn, self.batch_transform, self._depth)
         if self.num_workers and (self.batch_transform or not recipe.is_native):
             batches = self._start_workers(recipe._replace(depth=None))
@@ -155,7 +158,7 @@ class StreamingDataLoader:
         stock, pool = self._stock, self._pool
         if pool is None or not pool.is_usable:
             seed = 0 if stock.generator is None else stock.generator.initial_seed()
-            depth, init = self._depth or _WORKER_DEPTH, stock.worker_init_fn
+            depth, init = min(self._depth or _WORKER_DEPTH, _MAX_WORKER_DEPTH), stock.worker_init_fn
             task = Task(self.dataset, recipe.batches, self.num_workers, depth, init, seed)
             context = stock.multiprocessing_context or multiprocessing.get_context()
             loader = recipe.loader._replace(workers=self.num_workers)
@@ -186,14 +189,14 @@ class _Recipe(NamedTuple):
     def _collated(self) -> Iterator[Any]:
         dataset: StreamingDataset = self.loader.dataset
         size, is_batched = self.loader.batch_size, dataset._settings.is_batched
-        default = default_convert if size is None else dataset.collate
-        collate_fn = functools.partial(_dataloader.as_outside_worker, self.collate_fn or default)
+        own = MethodType(StreamingDataset.collate, dataset)
+        collate_fn: Any = self.collate_fn or (default_convert if size is None else own)
         if self.is_native or (is_batched and not dataset._overrides("__iter__")):
-            return dataset._batches(self.loader, self.collate_fn and collate_fn, self.depth)
+            return dataset._batches(self.loader, self.collate_fn, self.depth)
         if torch.utils.data.get_worker_info() is None:
             # The dataset learns the batch size from a DataLoader, also through an `__iter__`.
-            options = {"collate_fn": collate_fn, "drop_last": self.loader.drop_last}
-            return iter(DataLoader(dataset, size, **options))  # type: ignore[arg-type]
+            drop_last = self.loader.drop_last
+            return iter(DataLoader(dataset, size, collate_fn=collate_fn, drop_last=drop_last))
         items = iter(dataset)
         lists = items if size is None else _iterators.chunked(items, size, self.loader.drop_last)
         return _iterators.Mapped(collate_fn, lists)

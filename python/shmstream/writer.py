@@ -10,6 +10,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
+
 from shmstream import _arguments, _codecs, _index_file, _location, _native
 from shmstream._arguments import PathLike
 from shmstream._location import Url
@@ -139,10 +141,11 @@ class MDSWriter:
         for name, lengths in list(self._lengths.items()):
             value = sample[name]
             # The length of a value that came encoded is not known.
-            if isinstance(value, bytes | bytearray | memoryview) or len(value) >= 2**32:
+            is_encoded = isinstance(value, bytes | bytearray | memoryview)
+            if is_encoded or (length := len(np.asarray(value))) >= 2**32:
                 del self._lengths[name]
             else:
-                lengths.append(len(value))
+                lengths.append(length)
 
     def _own_lock(self) -> threading.Lock:
         if os.getpid() != self._pid:

@@ -74,7 +74,7 @@ class Pool(_dataloader.OwnWorkers):
         started = time.monotonic()
         while True:
             try:
-                message, descriptors, _, _ = socket.recv_fds(member.channel, MESSAGE.size, 1)
+                message, descriptors, flags, _ = socket.recv_fds(member.channel, MESSAGE.size, 1)
             except TimeoutError:
                 self._check_alive(member, time.monotonic() - started)
                 continue
@@ -82,6 +82,9 @@ class Pool(_dataloader.OwnWorkers):
                 message = b""
             if not message:
                 self._fail_for(member)
+            if flags & socket.MSG_CTRUNC:
+                self.stop()
+                raise WorkerError("a batch cannot be received: too many files are open (ulimit -n)")
             number, kind, slot = MESSAGE.unpack(message)
             for descriptor in descriptors:
                 member.inbox.attach(slot, descriptor)
@@ -127,14 +130,16 @@ class Batches:
         if turns and (self._has_failed or not pool.is_usable):
             raise UsageError("this pass has failed, or is another process's: call iter() again")
         while turns:
+            # Until it is known that an exception, such as Ctrl-C's, has not lost a batch.
+            self._has_failed = True
             kind, value = pool.receive(member := turns[0])
+            self._has_failed = kind == Kind.FAILURE
             if kind == Kind.BATCH:
                 member.tell(ANOTHER)
                 turns.rotate(-1)
                 pool.note_fetch(True)
                 return value
             if kind == Kind.FAILURE:
-                self._has_failed = True
                 self._finish()
                 _raise(member.number, value)
             turns.popleft()

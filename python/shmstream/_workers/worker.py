@@ -2,6 +2,7 @@
 
 import array
 import enum
+import gc
 import hashlib
 import multiprocessing
 import multiprocessing.connection
@@ -61,6 +62,8 @@ def serve(task: Task, number: int, channel: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_rank, args=(os.getppid(),), daemon=True).start()
     torch.set_num_threads(1)
+    # Collections then leave the rank's objects alone, and so their pages shared.
+    gc.freeze()
     try:
         _Worker(task, number, channel).run()
     except (BrokenPipeError, ConnectionResetError):
@@ -83,6 +86,7 @@ class _Worker:
         self._outbox = Outbox()
         self._pass = -1
         self._wanted = 0
+        self._is_initialised = False
         self._batches: Iterator[Any] | None = None
 
     def run(self) -> None:
@@ -134,11 +138,12 @@ class _Worker:
             place = (task.seed, at.seed, at.epoch, at.sample_in_epoch + step * stride, rank)
             return _seed_all(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
 
-        is_initialised = task.init is not None and self._pass > 0
-        first_seed = 0 if is_initialised else seed(number)
-        _dataloader.begin_worker_pass(number, task.workers, first_seed, task.dataset)
-        if task.init is not None and not is_initialised:
+        if not self._is_initialised:
+            self._first_seed = seed(number)
+        _dataloader.begin_worker_pass(number, task.workers, self._first_seed, task.dataset)
+        if task.init is not None and not self._is_initialised:
             task.init(number)
+            self._is_initialised = True
         for turn, batch in enumerate(task.batches(), 1):
             yield batch
             # The user's own seeds stand.

@@ -26,7 +26,7 @@ def doctor(arguments: argparse.Namespace) -> int:
         "rank": None,
         "world_size": None,
         "evidence": None,
-        "job": _native.job_name(*_launchers.find_job(None, None)[:2]),
+        "job": _native.job_name(*_launchers.find_job()[:2]),
         "shared_memory": _room(memory_root),
         "cache": _room(disk_roots[0]) if disk_roots else None,
     }

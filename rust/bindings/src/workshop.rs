@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use shmstream_core::sys::fork::Owned;
+use shmstream_core::sys::mapping::release_freed_memory;
 use shmstream_core::workshop;
 
 use crate::errors::{UsageError, interruptibly};
@@ -39,7 +40,8 @@ impl Workshop {
     fn alone(&self, work: &Bound<PyAny>) -> PyResult<()> {
         let inner = self.inner()?;
         let _claim = interruptibly(work.py(), |interrupt| inner.claim(interrupt))?;
-        work.call0().map(drop)
+        // A writer's buffers would otherwise stay with the process that built.
+        work.call0().map(|_| release_freed_memory())
     }
 
     fn post_failure(&self, text: &str) -> PyResult<bool> {

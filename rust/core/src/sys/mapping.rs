@@ -184,6 +184,15 @@ impl Bytes {
     }
 }
 
+/// Hands the heap's free memory back to the kernel.
+pub fn release_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only memory that the allocator holds as free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Counters that the processes of a job share through a file.
 pub struct Counters(Mapped);
 
