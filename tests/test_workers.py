@@ -272,7 +272,8 @@ def test_a_killed_rank_leaves_no_orphan(plain, start, method):
 
         if __name__ == "__main__":
             dataset = StreamingDataset(sys.argv[1], transform=stall)
-            list(StreamingDataLoader(dataset, 8, num_workers=2, multiprocessing_context=sys.argv[2]))
+            options = {"num_workers": 2, "multiprocessing_context": sys.argv[2]}
+            list(StreamingDataLoader(dataset, 8, **options))
     """
     rank = start(program, plain, method)
     workers = [int(rank.stdout.readline()) for _ in range(2)]

@@ -91,7 +91,7 @@ class StreamingDataset(IterableDataset[Any]):
         replication: This many consecutive ranks get the same batches.
         job_id: Processes with the same id share decoded shards. By default, the launcher's job.
         shm_limit: The most shared memory for the job's decoded shards, in bytes or as "8gb".
-        cache_limit: The most local disk for downloaded shards, or else for decoded ones beyond that.
+        cache_limit: The most local disk for downloaded shards, or else for spilled ones.
         storage_options: Credentials and settings for a URL, in place of the environment's.
         download_retry: A failing request is tried five times for each of these.
         download_timeout: The seconds of silence after which a request has failed.
