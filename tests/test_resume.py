@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import math
+import os
 import pickle
 import shutil
 from collections import Counter
@@ -16,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     batch_ids,
-    bytes_read,
+    decodes,
     global_batches,
     ids,
     mixture,
@@ -305,9 +306,10 @@ def test_skip(plain, steps):
 
 def test_skipping_reads_nothing(packed):
     dataset = StreamingDataset(packed, epoch_size=math.inf)
-    before = bytes_read()
-    assert next(iter(dataset.skip(4000 * 10**9 + 3950)))["id"] == 3950
-    assert bytes_read() - before < sum(path.stat().st_size for path in packed.rglob("*.zstd")) / 4
+    loader = StreamingDataLoader(dataset.skip(4000 * 10**9 + 3950), 1, prefetch_factor=1)
+    assert next(iter(loader))["id"] == 3950
+    # Its shard, and one ahead for each thread.
+    assert decodes() <= 2 + min(len(os.sched_getaffinity(0)), 16)
 
 
 def test_the_same_data_elsewhere_is_accepted_and_other_data_is_named(tmp_path):

@@ -161,3 +161,6 @@ def _treatment(
             if fill.item() == value or fill.dtype.kind == "f":
                 fills.append((name, fill.tobytes()))
     return Treatment(column, dtype, False, choice.multiple, fills)
+
+
+PLAIN = Arrangement({}, {}, None, None, None)

@@ -5,14 +5,15 @@ import multiprocessing.util
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 
 from shmstream import _codecs, _collate, _native
-from shmstream._arrangement import Arrangement, Request
+from shmstream._arrangement import PLAIN, Arrangement, Request
 from shmstream._launchers import Job
-from shmstream._location import Location
+from shmstream._location import Location, Url
 from shmstream._structure import Structure
 
 _UNPICKLED = ("reader", "restore_sample", "restore_batch")
@@ -31,6 +32,11 @@ class Shards:
     structure: Structure | None = None
     # Which version of each stream was found first. Copies hold to that one.
     stamps: list[Any] | None = None
+
+    @classmethod
+    def plain(cls, root: Path | Url, columns: list[str] | None) -> Self:
+        """One stream, with default settings."""
+        return cls([Location(root, None)], columns, None, False, False, None, None, PLAIN)
 
     def __post_init__(self) -> None:
         self.stamps = self.reader.stamps

@@ -9,15 +9,14 @@ import numpy as np
 
 from shmstream import _launchers, _lengths, _native, _output
 from shmstream._arguments import PathLike
-from shmstream._arrangement import Arrangement
+from shmstream._arrangement import PLAIN
 from shmstream._lengths import Lengths, Record
-from shmstream._location import Location, parse
+from shmstream._location import parse
 from shmstream._shards import Shards
 from shmstream.errors import AccessError, ConfigError, NotFoundError
 
 # A stream of this size is read in about a second.
 _MAX_SCANNED_BYTES = 1 << 28
-_PLAIN = Arrangement.of(None, None, None, None, None)
 
 
 def record_lengths(
@@ -28,9 +27,7 @@ def record_lengths(
     Only data that `MDSWriter` did not write can need this.
     """
     root = parse("source", source, storage_options)
-    reader = _alone(
-        Shards([Location(root, None)], [column], None, False, False, None, None, _PLAIN)
-    )
+    reader = _alone(Shards.plain(root, [column]))
     record = _recorded(reader, 0)
     columns = {**record.columns, column: _scan(reader, column)}
     _output.replace(root, _lengths.NAME, record._replace(columns=columns).encode())
@@ -42,7 +39,7 @@ def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
         return np.asarray(record.columns.get(column, []), np.uint32)
     location = shards.locations[stream]
     alone = dataclasses.replace(
-        shards, locations=[location], columns=[column], stamps=None, arrangement=_PLAIN
+        shards, locations=[location], columns=[column], stamps=None, arrangement=PLAIN
     )
     reader = _alone(alone)
     if sum(size for _, size in record.shard_sizes) <= _MAX_SCANNED_BYTES:

@@ -1,14 +1,16 @@
-"""The `shmstream` command. It imports neither torch nor numpy."""
+"""The `shmstream` command. Only the commands that read data import torch and numpy."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from shmstream import __version__
-from shmstream.cli import caches, doctor, jobs
+from shmstream.cli import caches, data, doctor, jobs
+from shmstream.errors import ShmStreamError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="shmstream", description="Tools for shmstream's jobs.")
+    parser = argparse.ArgumentParser(prog="shmstream", description="Tools for jobs and datasets.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -38,6 +40,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "Show this process's rank, job and room, and flag known traps."
     add("doctor", summary).set_defaults(run=doctor.doctor)
 
+    inspect = add("inspect", "Show a dataset's format, size and columns.")
+    inspect.add_argument("--sample", type=int, metavar="ID", help="also show this sample")
+    inspect.set_defaults(run=data.inspect)
+    verify = add("verify", "Check every shard against the index and its hashes.")
+    verify.add_argument("--shard", type=int, nargs="+", metavar="N", help="only these, from 0")
+    verify.set_defaults(run=data.verify)
+    for command in (inspect, verify):
+        command.add_argument("source", help="a directory or URL")
+
     arguments = parser.parse_args(argv)
-    exit_status: int = arguments.run(arguments)
+    try:
+        exit_status: int = arguments.run(arguments)
+    except ShmStreamError as error:
+        sys.exit(f"shmstream: {error}")
     return exit_status

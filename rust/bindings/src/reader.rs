@@ -97,6 +97,22 @@ impl Reader {
         shards.map(|shard| (shard.samples, shard.raw.bytes)).collect()
     }
 
+    /// Each column's name and encoding, for each different schema.
+    fn schemas(&self) -> Vec<Vec<(&str, &str)>> {
+        let schemas = self.dataset.catalog.schemas.iter();
+        schemas.map(|schema| schema.iter().map(|c| (&*c.name, &*c.encoding)).collect()).collect()
+    }
+
+    /// Of a shard of the first stream: its file's name and size, and whether it has a hash.
+    fn stored_file(&self, shard: usize) -> (&str, u64, bool) {
+        let file = self.dataset.catalog.streams[0].listing.shard(shard).stored();
+        (file.name, file.bytes, file.hash.is_some())
+    }
+
+    fn verify(&self, py: Python, shard: u32) -> PyResult<()> {
+        interruptibly(py, |interrupt| self.dataset.verify(shard, interrupt))
+    }
+
     fn record_sizes<'py>(
         &self,
         py: Python<'py>,

@@ -11,6 +11,7 @@ use crate::origin::Staging;
 use crate::pool::JobSettings;
 use crate::projection::Projection;
 use crate::region::Region;
+use crate::schema;
 use crate::shard::Shard;
 use crate::store::Store;
 use crate::sys::fork::PerProcess;
@@ -106,6 +107,27 @@ impl Dataset {
     pub fn load(&self, pick: Pick, interrupt: Interrupt) -> Result<Rows> {
         let shard = self.store()?.shard_of(pick, interrupt);
         shard.map(|shard| one_row(pick, shard)).map_err(|error| self.catalog.blame(pick, error))
+    }
+
+    /// Reads a whole shard from its source, and checks all that a pass would, and its hash.
+    pub fn verify(&self, number: u32, interrupt: Interrupt) -> Result<()> {
+        let shard = self.store()?.loader.load_afresh(number, interrupt)?;
+        let (schema, mut values) = (&self.catalog.schemas[shard.schema as usize], Vec::new());
+        for index in 0..self.catalog.shard(number).samples {
+            values.clear();
+            let checked = shard.record(index).and_then(|record| {
+                shard.format.split(&shard.bytes, record, schema, &mut values)?;
+                schema.iter().zip(&mut values).try_for_each(|(column, value)| match column.kind {
+                    schema::Kind::Array(dtype) => {
+                        shard.format.array(&shard.bytes, value, dtype).map(drop)
+                    }
+                    _ => Ok(()),
+                })
+            });
+            let pick = Pick { shard: number, index };
+            checked.map_err(|flaw| self.catalog.blame(pick, Error::corrupt(&shard.path, flaw)))?;
+        }
+        Ok(())
     }
 
     pub fn gather<T: Target>(&self, rows: Rows) -> Result<Batch<T>> {

@@ -84,12 +84,13 @@ impl Loader {
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
-        loop {
-            match self.load_once(want, effort, interrupt) {
-                Err(error) if error.kind == Kind::Lost => Error::check(interrupt)?,
-                loaded => return loaded,
-            }
-        }
+        until_sound(interrupt, || self.load_once(want, effort, interrupt))
+    }
+
+    /// Reads a shard from its source, and keeps it nowhere.
+    pub fn load_afresh(&self, number: u32, interrupt: Interrupt) -> Result<Shard> {
+        let want = Want::new(number, None);
+        until_sound(interrupt, || self.decode_privately(&want, interrupt))
     }
 
     pub fn is_cached(&self, want: &Want, interrupt: Interrupt) -> Result<bool> {
@@ -288,5 +289,15 @@ impl Loader {
         residence: Residence,
     ) -> Result<Shard> {
         Shard::new(&self.catalog, want.number, Some(file.clone()), bytes, residence, None)
+    }
+}
+
+/// It ends, because [`Loader::decode`] counts the damaged downloads.
+fn until_sound<T>(interrupt: Interrupt, load: impl Fn() -> Result<T>) -> Result<T> {
+    loop {
+        match load() {
+            Err(error) if error.kind == Kind::Lost => Error::check(interrupt)?,
+            loaded => return loaded,
+        }
     }
 }
