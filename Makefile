@@ -16,7 +16,8 @@ test: env-dev
 # shmstream relies on private parts of DataLoader, so those tests also run on the oldest torch.
 test-oldest: env-oldest
 	$(ENVS)/oldest/bin/python -m pytest -n 2 --timeout 300 \
-		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py
+		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py \
+		tests/test_workers.py tests/test_ragged.py
 
 # The survival tests at their full counts. SEED=1 and so on vary their random choices.
 soak: env-dev

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import pickle
+import subprocess
 import sys
 import urllib.request
 from pathlib import Path
@@ -129,6 +130,19 @@ def test_web_servers_with_and_without_ranges(tmp_path, server):
         dataset = StreamingDataset(f"{url}/a%20b/", shuffle=True)
         assert ids(StreamingDataLoader(dataset, 8)) == read(data)
         StreamingDataset(data, shuffle=True).load_state_dict(dataset.state_dict())
+
+
+def test_https_checks_the_certificate(tmp_path, plain, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    words = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    words += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    subprocess.run([*words, "-keyout", key, "-out", certificate], check=True)
+    with rclone("http", plain, "--cert", certificate, "--key", key) as url:
+        url = url.replace("http", "https")
+        with pytest.raises(errors.UnreachableError, match="certificate"):
+            read(url, download_retry=0)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert read(url) == read(plain)
 
 
 def test_the_hub_redirects_and_its_token_stays_with_it(serve, tmp_path, monkeypatch):
