@@ -14,10 +14,11 @@ test: env-dev
 	$(DEV)/python -m pytest -n 2 --timeout 300 $(ARGS)
 
 # shmstream relies on private parts of DataLoader, so those tests also run on the oldest torch.
+# Composer runs only there.
 test-oldest: env-oldest
 	$(ENVS)/oldest/bin/python -m pytest -n 2 --timeout 300 \
 		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py \
-		tests/test_workers.py tests/test_ragged.py
+		tests/test_workers.py tests/test_ragged.py tests/test_composer.py
 
 # The survival tests at their full counts. SEED=1 and so on vary their random choices.
 soak: env-dev

@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import shutil
 import subprocess
@@ -15,6 +16,8 @@ pytest.register_assert_rewrite("support")
 from servers import Server, backdate  # noqa: E402
 from support import write_numbered  # noqa: E402
 
+from shmstream.cli import main  # noqa: E402
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,6 +26,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# The peers that tests compare with would otherwise call home.
+os.environ |= {
+    "HF_HUB_OFFLINE": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+}
 
 _LAUNCHER_PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "NODE_RANK", "TORCHELASTIC_")
 _LAUNCHER_PREFIXES += ("SHMSTREAM_", "SLURM_", "OMPI_", "PMI", "MPI_", "PET_", "SM_")
@@ -103,6 +113,17 @@ def serve():
     yield serve
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+def report(capsys):
+    """Runs a command here, and gives its exit status and its JSON."""
+
+    def report(*arguments):
+        status = main([*map(str, arguments), "--json"])
+        return status, json.loads(capsys.readouterr().out)
+
+    return report
 
 
 @pytest.fixture

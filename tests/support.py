@@ -1,6 +1,7 @@
 """Helpers for the tests, and for the programs that they start."""
 
 import gc
+import io
 import itertools
 import json
 import socket
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from shmstream import MDSWriter, Stream, StreamingDataLoader, StreamingDataset, _native, merge_index
+from shmstream.errors import CollateError
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -91,11 +93,42 @@ def assert_same(found, expected):
     elif isinstance(found, list | tuple):
         for pair in zip(found, expected, strict=True):
             assert_same(*pair)
+    elif hasattr(found, "getbands"):
+        assert (found.mode, found.size, found.tobytes()) == (
+            expected.mode,
+            expected.size,
+            expected.tobytes(),
+        )
     elif hasattr(found, "dtype"):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
         assert found.tolist() == expected.tolist()
     else:
         assert found == expected
+
+
+def check_reads_as(expected, source, **options):
+    """By iteration and by id, and in native batches that are what `collate` makes of samples."""
+    dataset = StreamingDataset(source, **options)
+    assert_same(list(dataset), expected)
+    assert_same([dataset[n] for n in (len(expected) - 1, 0)], [expected[-1], expected[0]])
+    try:
+        batch = dataset.collate(expected[:7])
+    except CollateError:
+        with pytest.raises(CollateError):
+            next(iter(StreamingDataLoader(dataset, 7)))
+    else:
+        assert_same(next(iter(StreamingDataLoader(dataset, 7))), batch)
+    return dataset
+
+
+def picture(seed, size=(24, 16), mode="RGB", format="JPEG", **options):
+    """The bytes of an image file."""
+    import PIL.Image
+
+    pixels = np.random.default_rng(seed).integers(256, size=(4, 6, 3), dtype=np.uint8)
+    image = PIL.Image.fromarray(pixels).resize(size, PIL.Image.Resampling.BICUBIC).convert(mode)
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
 
 
 def check_complete(ranks, count):

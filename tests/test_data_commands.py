@@ -1,21 +1,10 @@
 """`shmstream inspect` and `shmstream verify`."""
 
-import json
-
 import pytest
 from servers import cached
 from support import FIXTURES, command, edit_index, write_numbered
 
 from shmstream.cli import main
-
-
-@pytest.fixture
-def report(capsys):
-    def report(*arguments):
-        status = main([*map(str, arguments), "--json"])
-        return status, json.loads(capsys.readouterr().out)
-
-    return report
 
 
 def test_inspect(packed, report):

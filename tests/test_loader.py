@@ -179,3 +179,9 @@ def test_threads_may_share_a_dataset(packed):
 def test_pinned_batches(plain):
     loader = StreamingDataLoader(StreamingDataset(plain), 8, pin_memory=True)
     assert all(batch["x"].is_pinned() for batch in loader)
+
+
+def test_a_given_generator_spares_the_global_one(plain):
+    dataset, before = StreamingDataset(plain, transform=dict), torch.get_rng_state()
+    assert len(list(StreamingDataLoader(dataset, 8, generator=torch.Generator()))) == 13
+    assert torch.get_rng_state().equal(before)

@@ -3,25 +3,29 @@
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 from support import check_training, leftovers
 
+from shmstream import StreamingDataset
+
+EXAMPLE = Path(__file__).parents[1] / "examples/write_with_ray.py"
 # Only loopback exists in there, and Ray's daemons end with the one process that the test starts.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
-def test_ray_train(run, uneven, tmp_path, shm_dir, cache_dir):
+def test_ray_train_and_the_example_that_writes(run, uneven, tmp_path, shm_dir, cache_dir):
     program = """
-        import sys
+        import runpy, sys
         from pathlib import Path
         import ray
         from ray.train import RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
         from training import build, train
 
-        data, out, scratch = sys.argv[1:]
+        data, out, scratch, example = sys.argv[1:]
 
         def loop(config):
             report = train(config["dataset"])
@@ -38,6 +42,7 @@ def test_ray_train(run, uneven, tmp_path, shm_dir, cache_dir):
             scaling_config=ScalingConfig(num_workers=2),
             run_config=RunConfig(storage_path=out),
         ).fit()
+        runpy.run_path(example)["main"](f"{out}/written")
         ray.shutdown()
     """
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
@@ -54,6 +59,7 @@ def test_ray_train(run, uneven, tmp_path, shm_dir, cache_dir):
     }
     # Not pytest's directory, because a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="ray-") as scratch:
-        run(program, uneven, tmp_path, scratch, prefix=ISOLATED, **variables)
+        run(program, uneven, tmp_path, scratch, EXAMPLE, prefix=ISOLATED, **variables)
     check_training((tmp_path / "report").read_text(), 2)
     assert leftovers(shm_dir, cache_dir) == []
+    assert [sample["id"] for sample in StreamingDataset(tmp_path / "written")] == list(range(4000))

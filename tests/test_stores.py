@@ -10,10 +10,20 @@ from pathlib import Path
 
 import pytest
 from servers import KEYS, Answer, backdate, cached, rclone, running
-from support import ids, read, wait_until, write, write_numbered
+from support import ids, picture, read, wait_until, write, write_numbered
 from torch.utils.data import DataLoader
 
-from shmstream import MDSWriter, Stream, StreamingDataLoader, StreamingDataset, errors, merge_index
+from shmstream import (
+    MDSWriter,
+    Stream,
+    StreamingDataLoader,
+    StreamingDataset,
+    _location,
+    _native,
+    errors,
+    merge_index,
+    optimize,
+)
 
 COLUMNS = {"id": "int"}
 
@@ -61,6 +71,29 @@ def test_writing_and_reading_s3_with_latency(s3, url, tmp_path, compression):
     remote = StreamingDataset(url, shuffle=True, storage_options=s3.options)
     assert list(remote) == list(StreamingDataset(local, shuffle=True))
     assert all("if-match" in request.headers for request in s3.shard_reads())
+
+
+def test_other_formats_are_listed_converted_and_written(s3, url, monkeypatch, report):
+    for name, value in s3.options.items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    bucket = _native.Bucket(_location.parse("url", url).address())
+    for name in (
+        "spark.jsonl/0.jsonl",
+        "spark.jsonl/a b+é.jsonl",
+        "pets/cat/0.png",
+        "pets/dog/0.png",
+    ):
+        bucket.write(name, b'{"id": %d}' % len(name) if "spark" in name else picture(0))
+    bucket.write("spark.jsonl/_SUCCESS", b"")
+    for source in ("spark.jsonl", "*/*.jsonl", "spark.jsonl/{0,a b+é}.jsonl"):
+        assert stored_ids(f"{url}/{source}") == [19, 23]
+    assert stored_ids(f"{url}/spark.jsonl/0.jsonl") == [19]
+    assert [sample["label"] for sample in StreamingDataset(url, split="pets")] == [0, 1]
+    assert report("convert", f"{url}/spark.jsonl", f"{url}/mds")[0] == 0
+    assert stored_ids(f"{url}/mds/index.json") == [19, 23]
+    for mode in (None, "overwrite", "append"):
+        optimize(lambda n: {"id": n}, range(3), f"{url}/made", mode=mode, num_workers=2)
+    assert stored_ids(f"{url}/made") == [0, 1, 2] * 2
 
 
 def test_a_writer_uploads_as_it_goes_and_never_overwrites_unasked(s3, url):

@@ -29,6 +29,28 @@ def write_all(writer_class, root):
                 writer.write(sample)
 
 
+def write_text_shards(root):
+    columns = {"n": "int", "x": "float", "text": "str"}
+    writers = {
+        "json": (streaming.JSONWriter, {}),
+        "csv": (streaming.CSVWriter, {"compression": "gz", "hashes": ["sha1"]}),
+        "tsv": (streaming.TSVWriter, {"newline": "\r\n"}),
+        "xsv": (streaming.XSVWriter, {"separator": "||"}),
+    }
+    decoded = {}
+    for name, (writer_class, options) in writers.items():
+        with writer_class(
+            out=str(root / name), columns=columns, size_limit=120, **options
+        ) as writer:
+            for n, x in zip(
+                [0, -7, 2**70, 3, 4], [0.5, -1e300, 3.0, float("inf"), 0.1], strict=True
+            ):
+                writer.write({"n": n, "x": x, "text": ' "é" ' * (n % 3)})
+        with tempfile.TemporaryDirectory() as copy:
+            decoded[name] = read_with_mosaic(shutil.copytree(root / name, Path(copy, name)))
+    (root / "decoded.json").write_text(json.dumps(decoded, sort_keys=True) + "\n")
+
+
 def read_with_mosaic(directory, **options):
     dataset = streaming.StreamingDataset(local=str(directory), allow_unsafe_types=True, **options)
     return [samples.describe(dataset[number]) for number in range(dataset.size)]
@@ -53,6 +75,7 @@ def main():
             expected += read
         shmstream.merge_index(ours)
         assert sorted(map(str, read_with_mosaic(ours))) == sorted(map(str, expected))
+    write_text_shards(FIXTURES / "text")
     print("Wrote the fixtures. MosaicML reads shmstream's output as it reads its own.")
 
 

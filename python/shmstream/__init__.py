@@ -12,16 +12,20 @@ if TYPE_CHECKING:
     from shmstream.dataset import StreamingDataset
     from shmstream.lengths import record_lengths
     from shmstream.loader import StreamingDataLoader
+    from shmstream.local import LocalDataset
     from shmstream.merge import merge_index
+    from shmstream.optimizing import optimize
     from shmstream.ragged import Concat, Pack, Pad
     from shmstream.stream import Stream
     from shmstream.subset import train_test_split
+    from shmstream.tokens import TokensLoader
     from shmstream.writer import MDSWriter
 
 __version__ = _VERSION
 __all__ = [
     "CombinedStreamingDataset",
     "Concat",
+    "LocalDataset",
     "MDSWriter",
     "Pack",
     "Pad",
@@ -29,8 +33,10 @@ __all__ = [
     "Stream",
     "StreamingDataLoader",
     "StreamingDataset",
+    "TokensLoader",
     "clean_stale_shared_memory",
     "merge_index",
+    "optimize",
     "record_lengths",
     "train_test_split",
 ]
@@ -39,13 +45,16 @@ __all__ = [
 _MODULES = {
     "CombinedStreamingDataset": "combined",
     "Concat": "ragged",
+    "LocalDataset": "local",
     "MDSWriter": "writer",
     "Pack": "ragged",
     "Pad": "ragged",
     "Stream": "stream",
     "StreamingDataLoader": "loader",
     "StreamingDataset": "dataset",
+    "TokensLoader": "tokens",
     "merge_index": "merge",
+    "optimize": "optimizing",
     "record_lengths": "lengths",
     "train_test_split": "subset",
 }
@@ -53,6 +62,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "base":
+            return importlib.import_module(f"{__name__}.base")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -9,7 +9,7 @@ import numpy as np
 
 from shmstream import _arguments
 from shmstream._codecs import NUMBER_TYPES
-from shmstream._structure import Structure
+from shmstream._structure import SUFFIXES, Structure
 from shmstream.errors import ConfigError
 from shmstream.ragged import Concat, Pack, Pad
 
@@ -30,6 +30,7 @@ class Grouping(NamedTuple):
     is_packed: bool
     tokens: int
     extra: int
+    drops_rest: bool = False
 
 
 class Request(NamedTuple):
@@ -55,6 +56,8 @@ class Arrangement:
     pack: Pack | None
     max_tokens: int | None
     length_column: str | None
+    # Whether packed rows are whole, and bare arrays.
+    gives_blocks: bool = False
 
     @classmethod
     def of(
@@ -66,7 +69,7 @@ class Arrangement:
             ragged = _choice(ragged)
         if not isinstance(dtypes, Mapping | None):
             raise ConfigError(f"dtypes must map columns to types, not be {dtypes!r}")
-        names = {str(column): _type_name(dtype) for column, dtype in (dtypes or {}).items()}
+        names = {str(column): type_name(dtype) for column, dtype in (dtypes or {}).items()}
         pack = pack if isinstance(pack, Pack | None) else Pack(pack)
         max_tokens = _arguments.optional_integer("max_tokens", max_tokens, 1)
         if pack and max_tokens:
@@ -108,7 +111,7 @@ class Arrangement:
         if structure and (bits := self.dtypes.keys() & structure.disguised_columns):
             raise ConfigError(f"column {min(bits)!r} is bool or bfloat16, which cannot be widened")
         for name in ragged:
-            added = {f"{name}_{suffix}" for suffix in ("lengths", "offsets", "max_length")}
+            added = {f"{name}_{suffix}" for suffix in SUFFIXES}
             if hidden := added & set(columns or known):
                 raise ConfigError(f"a ragged {name!r} would hide the column {min(hidden)!r}")
         # Another name may be that of an array which a transform makes.
@@ -129,7 +132,9 @@ class Arrangement:
 
     def _grouping(self, column: str, choice: Ragged) -> Grouping:
         if self.pack:
-            return Grouping(column, True, self.pack.seq_len, bool(self.pack.next_token))
+            return Grouping(
+                column, True, self.pack.seq_len, bool(self.pack.next_token), self.gives_blocks
+            )
         multiple = choice.multiple if isinstance(choice, Pad) else 1
         return Grouping(column, False, self.max_tokens or 1, multiple)
 
@@ -141,11 +146,11 @@ def _choice(choice: Any) -> Ragged:
     return found
 
 
-def _type_name(dtype: Any) -> str:
+def type_name(dtype: Any) -> str:
     try:
         return np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype).name
     except TypeError:
-        raise ConfigError(f"{dtype!r} in dtypes is not a type such as 'int64'") from None
+        raise ConfigError(f"{dtype!r} is not a type such as 'int64'") from None
 
 
 def _treatment(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import fcntl
 import functools
 import hashlib
@@ -52,8 +53,8 @@ class _Built(Stream):
         self._structure = Structure(_description(directory)["structure"])
         self._location = Location(directory, None, workshop)
 
-    def _locate(self, *_: Any) -> Location:
-        return self._location
+    def _locate(self, *arguments: Any) -> Location:
+        return dataclasses.replace(super()._locate(*arguments), workshop=self._location.workshop)
 
 
 def build(
@@ -61,7 +62,7 @@ def build(
 ) -> Stream:
     if not callable(fn):
         raise ConfigError(f"from_generator takes a function that gives the samples, not {fn!r}")
-    if sources := options.keys() & {"path", "remote", "local", "streams", "split"}:
+    if sources := options.keys() & {"path", "input_dir", "remote", "local", "streams", "split"}:
         raise ConfigError(f"from_generator takes no {min(sources)}=")
     kept = None if persist is None else _arguments.local_path("persist", persist)
     limits = [_arguments.byte_count(n, options.get(n), 0) for n in ("shm_limit", "cache_limit")]

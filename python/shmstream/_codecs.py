@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmstream import _images, _native
+from shmstream import _foreign_codecs, _images, _native
 from shmstream.errors import ConfigError
 
 Encode = Callable[[Any], bytes]
@@ -100,16 +100,32 @@ def _codec(column: str, encoding: str) -> _Codec:
     return _CODECS[encoding]
 
 
-def decoder(column: str, encoding: str, allow_unsafe: bool) -> Decode:
+def decoder(
+    allow_unsafe: bool, keeps_encoded: bool, column: str, encoding: str, is_inside: bool
+) -> Decode | None:
+    """For a column, or for a value that `is_inside` one. `None` leaves a column's values bytes."""
+    if keeps_encoded and not is_inside:
+        return None
+    if keeps_encoded and encoding.startswith("image"):
+        return bytes
     if encoding == "pkl" and not allow_unsafe:
         raise ConfigError(
             f"column {column!r} is pickled, and unpickling can run any code: pass "
             "allow_unsafe_types=True if you trust the data, or leave it out with columns=[...]"
         )
+    if encoding == "list[rgb_tensor]":
+        item = decoder(allow_unsafe, False, column, "rgb_tensor", False) or bytes
+        return lambda data: list(map(item, _split(data, 0)))
+    if (foreign := _foreign_codecs.decoder(column, encoding)) is not None:
+        return foreign
     codec = _codec(column, encoding)
     if codec.needs_pillow:
         _images.require_pillow(column)
     return codec.decode
+
+
+def is_of_mds(encoding: str) -> bool:
+    return encoding in _CODECS or encoding.partition(":")[0] in ("int", "ndarray", *NUMBER_TYPES)
 
 
 def encoder(column: str, encoding: str) -> Encode:

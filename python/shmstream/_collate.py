@@ -34,6 +34,13 @@ def stack(column: str | None, values: Sequence[Any]) -> Any:
         type(v) is np.ndarray and v.shape == first.shape and v.dtype == first.dtype for v in values
     ):
         return torch.from_numpy(np.array(values))
+    if any(value is None for value in values):
+        if all(isinstance(value, str | bytes | None) for value in values):
+            return list(values)
+        raise CollateError(
+            f"cannot make a batch of column {column!r}, which has nulls. Fill them in a transform, "
+            "pass a collate_fn, or choose other columns with columns=[...]."
+        )
     try:
         return default_collate(list(values))
     except (KeyError, RuntimeError, TypeError) as error:
@@ -55,11 +62,10 @@ def _with_extras(
     first, name = values[0], column_name(path)
     if type(first) is dict:
         batch: dict[Any, Any] = {}
+        if not all(isinstance(v, dict) and v.keys() >= first.keys() for v in values):
+            return stack(name if path else None, values), {}
         for key in first:
-            try:
-                column = [value[key] for value in values]
-            except (KeyError, TypeError):
-                return stack(None, values), {}
+            column = [value[key] for value in values]
             attach(batch, key, *_with_extras(column, ragged, (*path, key)))
         return batch, {}
     if name in ragged:

@@ -1,4 +1,4 @@
-"""The image encodings of MDS. Pillow is imported only when one is used."""
+"""Images as Pillow's objects. Pillow is imported only when one is used."""
 
 import importlib.util
 import io
@@ -11,6 +11,7 @@ from shmstream.errors import MissingPackageError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_ORIENTATION_TAG = 274
 _PIXELS_HEADER = struct.Struct("<III")
 
 
@@ -23,6 +24,17 @@ def open_file(data: bytes) -> "Image":
     import PIL.Image
 
     return PIL.Image.open(io.BytesIO(data))
+
+
+def upright(data: bytes, mode: str | None) -> "Image":
+    """Loaded, turned as its EXIF data says, and in that mode."""
+    import PIL.ImageOps
+
+    image = open_file(data)
+    image.load()
+    if _ORIENTATION_TAG in image.getexif():
+        image = PIL.ImageOps.exif_transpose(image) or image
+    return image if mode in (None, image.mode) else image.convert(mode)
 
 
 def decode_pixels(data: bytes) -> "Image":

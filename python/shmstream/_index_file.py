@@ -23,6 +23,8 @@ NAME = "index.json"
 UNFINISHED_NAME = "index.json.unfinished"
 SHARD_NAME = re.compile(r"shard\.\d{5,}\.mds(\.(br|bz2|gz|snappy|zstd))?")
 VERSION = 2
+# Says how the columns make a sample. MosaicML's reader passes over it.
+EXTRA_KEY = "shmstream"
 
 _ERRORS = {
     FileNotFoundError: NotFoundError,
@@ -42,8 +44,9 @@ def storage_errors(action: str) -> Iterator[None]:
         raise _ERRORS.get(type(error), StorageError)(f"cannot {action}: {error}") from error
 
 
-def encode(shards: list[dict[str, Any]]) -> bytes:
-    return json.dumps({"shards": shards, "version": VERSION}, sort_keys=True).encode()
+def encode(shards: list[dict[str, Any]], extra: dict[str, Any]) -> bytes:
+    index = {"shards": shards, "version": VERSION} | ({EXTRA_KEY: extra} if extra else {})
+    return json.dumps(index, sort_keys=True).encode()
 
 
 class IndexDraft:
@@ -66,11 +69,11 @@ class IndexDraft:
             self._file.close()
             raise OutputExistsError(f"another writer is at work in {directory}")
 
-    def publish(self, shards: list[dict[str, Any]]) -> None:
+    def publish(self, index: bytes) -> None:
         with self._file:
             self._file.truncate(0)
             with open(self._file.fileno(), "wb", closefd=False) as buffered:
-                buffered.write(encode(shards))
+                buffered.write(index)
             os.fsync(self._file)
             self._path.replace(self._directory / NAME)
         descriptor = os.open(self._directory, os.O_RDONLY)

@@ -2,7 +2,8 @@
 
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Self
 
 from shmstream.errors import UsageError
@@ -73,3 +74,12 @@ class Failing:
 
     def __next__(self) -> NoReturn:
         raise self._error
+
+
+def by_ids(get: Callable[[int], Any], at: Any, count: int) -> Any:
+    """One sample, or a list of them for a slice, list or array of ids."""
+    if isinstance(at, slice):
+        at = range(*at.indices(count))
+    if isinstance(at, Iterable) and not isinstance(at, str) and getattr(at, "ndim", 1) > 0:
+        return [by_ids(get, each, count) for each in at]
+    return get(operator.index(at))

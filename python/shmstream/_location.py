@@ -1,15 +1,18 @@
 """Where a dataset is: a directory, or a URL with the options to reach it."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
+from urllib.parse import unquote
 
-from shmstream import _arguments, _native, _services
+from shmstream import _arguments, _files, _native, _services
 from shmstream._arguments import PathLike
-from shmstream.errors import ConfigError
+from shmstream._files import Files
+from shmstream.errors import AccessError, ConfigError, NotFoundError
 
 _TRIES_PER_RETRY = 5
 _MAX_TIMEOUT = 10**6
@@ -37,6 +40,23 @@ class Url:
         tries = _TRIES_PER_RETRY * self.retry or 1
         return _services.address(self.text, self.subdirectory, self.options, tries, self.timeout)
 
+    def split(self) -> tuple[Self, list[str], bool]:
+        """The directory, the patterns below it, and whether those are globs."""
+        directory, patterns = _files.split_key(_services.path_of(self.text))
+        parent, _, name = directory.rpartition("/")
+        # A web address is escaped, and the core escapes the names below one.
+        plain = unquote if _arguments.scheme(self.text) in ("http", "https") else str
+        if not patterns and _files.may_be_data(name):
+            # It may as well be a directory, as Spark writes them.
+            with contextlib.suppress(AccessError, ConfigError, NotFoundError):
+                _native.Bucket((root := self._at(parent)).address()).size(plain(name))
+                return root, _files.of_file(plain(name)), False
+        root = self._at(directory) if patterns else self
+        return root, list(map(plain, patterns)), any("*" in pattern for pattern in patterns)
+
+    def _at(self, path: str) -> Self:
+        return replace(self, text=_services.with_path(self.text, path))
+
 
 @dataclass(frozen=True)
 class Location:
@@ -47,6 +67,19 @@ class Location:
     local: tuple[Path, Path] | None
     # Keeps a dataset that was built for the job, for as long as this process can read it.
     workshop: _native.Workshop | None = None
+    files: Files = field(default_factory=Files)
+    # The split, and the directory whose files may be named after it.
+    split: tuple[str, Path | Url] | None = None
+
+    @classmethod
+    def of(cls, source: Path | Url, local: Path | None, split: str | None, files: Files) -> Self:
+        root, patterns, are_globs = (
+            source.split() if isinstance(source, Url) else _files.split_path(source)
+        )
+        files = replace(files, patterns=patterns, are_globs=are_globs)
+        below = "" if patterns else split or ""
+        cache = None if local is None else (local, local / below)
+        return cls(root / below, cache, None, files, (split, root) if split else None)
 
     def __deepcopy__(self, _memo: object) -> Self:
         return self
@@ -55,10 +88,30 @@ class Location:
         return vars(self) | {"workshop": None}
 
     def __str__(self) -> str:
-        return str(self.root)
+        return "/".join([str(self.root), *self.files.patterns[:1]])
 
-    def open(self) -> Path | _native.Bucket:
-        return _native.Bucket(self.root.address()) if isinstance(self.root, Url) else self.root
+    def place(self, stamp: Any) -> tuple[Any, ...]:
+        """As the core takes it."""
+        split = self.split and (self.split[0], _open(self.split[1]))
+        return _open(self.root), split, self.files, self.local, stamp
+
+    def listed(self) -> Self:
+        """With its files' names, if only Python can get those."""
+        root = self.split[1] if self.split else self.root
+        is_named = self.files.names is not None or (
+            self.files.patterns and not self.files.are_globs
+        )
+        if is_named or not isinstance(root, Url) or _arguments.scheme(root.text) != "hf":
+            return self
+        from shmstream._hub import list_files
+
+        with contextlib.suppress(NotFoundError):
+            return replace(self, files=replace(self.files, names=list_files(root.address())))
+        return self
+
+
+def _open(root: Path | Url) -> Path | _native.Bucket:
+    return _native.Bucket(root.address()) if isinstance(root, Url) else root
 
 
 def parse(

@@ -187,8 +187,11 @@ class Order:
         batching, counts = settings.batching_method, settings.counts
         blocks = {"random": 1, "device_per_stream": layout.batch_size}
         shuffle = "global" if settings.shuffle_algo == "naive" else "windows"
-        how = shuffle if after.is_shuffled else "off", settings.shuffle_block_size, after.lanes
-        streams, total = zip(self.source.items, counts, strict=True), sum(counts)
+        how, total = shuffle if after.is_shuffled else "off", sum(counts)
+        windows = [
+            settings.shuffle_block_size or self.source.block_size(n) for n in range(len(counts))
+        ]
+        streams = zip(self.source.items, windows, counts, strict=True)
         new = after._replace(
             earlier=0,
             offset=0,
@@ -198,7 +201,10 @@ class Order:
             counts=counts,
             rest=rest,
             draws=draws,
-            later_shapes=[selection.shape(*how, count, total) for selection, count in streams],
+            later_shapes=[
+                each.shape(how, window, after.lanes, count, total)
+                for each, window, count in streams
+            ],
         )
         length = new.longest()
         return new._replace(

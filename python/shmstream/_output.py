@@ -28,27 +28,30 @@ class Output:
                 _check_empty(directory, directory.iterdir(), exist_ok)
                 self._draft = _index_file.IndexDraft(directory)
                 names = [path.name for path in directory.iterdir()] if exist_ok else []
-                for name in _earlier_dataset(names):
+                for name in earlier_dataset(names):
                     (directory / name).unlink()
         if self.bucket is not None:
             self.bucket.write(UNFINISHED_NAME, b"")
-            for name in _earlier_dataset(uploaded):
+            for name in earlier_dataset(uploaded):
                 self.bucket.delete(name)
 
     def __str__(self) -> str:
         return str(self._url or self.directory)
 
-    def publish(self, shards: list[dict[str, Any]], lengths: Mapping[str, Any]) -> None:
+    def publish(
+        self, shards: list[dict[str, Any]], lengths: Mapping[str, Any], extra: dict[str, Any]
+    ) -> None:
+        index = _index_file.encode(shards, extra)
         if lengths and shards:
             content = _lengths.Record(_lengths.sizes_in(shards), lengths).encode()
-            for place in (self.directory, self._url):
+            for place in (self.directory, self.bucket):
                 if place is not None:
                     replace(place, _lengths.NAME, content)
         if self._draft is not None:
             with _index_file.storage_errors(f"write the index in {self.directory}"):
-                self._draft.publish(shards)
+                self._draft.publish(index)
         if self.bucket is not None:
-            self.bucket.write(NAME, _index_file.encode(shards))
+            self.bucket.write(NAME, index)
             self.bucket.delete(UNFINISHED_NAME)
 
     def abandon(self) -> None:
@@ -67,10 +70,10 @@ def writable(url: Url) -> _native.Bucket:
     return _native.Bucket(address)
 
 
-def replace(place: Path | Url, name: str, content: bytes) -> None:
+def replace(place: Path | Url | _native.Bucket, name: str, content: bytes) -> None:
     """Writes a file in one step."""
-    if isinstance(place, Url):
-        return writable(place).write(name, content)
+    if not isinstance(place, Path):
+        return (writable(place) if isinstance(place, Url) else place).write(name, content)
     with _index_file.storage_errors(f"write {place / name}"):
         draft = place / f".{name}.{secrets.token_hex(8)}"
         draft.write_bytes(content)
@@ -85,7 +88,7 @@ def _check_empty(place: object, content: Iterable[object], exist_ok: bool) -> No
         )
 
 
-def _earlier_dataset(names: list[str]) -> list[str]:
+def earlier_dataset(names: list[str]) -> list[str]:
     """The index comes first, so that what is left never looks complete."""
     own = [name for name in (NAME, _lengths.NAME) if name in names]
     return own + [name for name in names if SHARD_NAME.fullmatch(name)]

@@ -82,6 +82,15 @@ def address(
     return found
 
 
+def path_of(url: str) -> str:
+    return _split(url).path
+
+
+def with_path(url: str, path: str) -> str:
+    parts = _split(url)
+    return f"{parts.scheme}://{parts.netloc}{path}{'?' * bool(parts.query)}{parts.query}"
+
+
 def _split(url: str) -> SplitResult:
     scheme, _, rest = url.partition("://")
     if scheme.lower() in ("http", "https"):

@@ -1,20 +1,22 @@
 """A dataset's native reader, in a form that can be pickled, and its membership of a job."""
 
+import dataclasses
 import functools
 import multiprocessing.util
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from shmstream import _codecs, _collate, _native
+from shmstream import _codecs, _collate, _native, _progress
 from shmstream._arrangement import PLAIN, Arrangement, Request
 from shmstream._launchers import Job
-from shmstream._location import Location, Url
+from shmstream._location import Location
 from shmstream._structure import Structure
+from shmstream.errors import ConfigError, NotFoundError
+from shmstream.ragged import Pack
 
 _UNPICKLED = ("reader", "restore_sample", "restore_batch")
 
@@ -23,7 +25,6 @@ _UNPICKLED = ("reader", "restore_sample", "restore_batch")
 class Shards:
     locations: list[Location]
     columns: list[str] | None
-    validate_hash: str | None
     allow_unsafe_types: bool
     sample_info: bool
     shm_limit: int | None
@@ -32,11 +33,17 @@ class Shards:
     structure: Structure | None = None
     # Which version of each stream was found first. Copies hold to that one.
     stamps: list[Any] | None = None
+    # Whether images, pickles and the like come as bytes.
+    keeps_encoded: bool = False
 
     @classmethod
-    def plain(cls, root: Path | Url, columns: list[str] | None) -> Self:
-        """One stream, with default settings."""
-        return cls([Location(root, None)], columns, None, False, False, None, None, PLAIN)
+    def plain(
+        cls, location: Location, columns: list[str] | None, keeps_encoded: bool = True
+    ) -> Self:
+        """One stream, as it is stored."""
+        return cls(
+            [location], columns, False, False, None, None, PLAIN, keeps_encoded=keeps_encoded
+        )
 
     def __post_init__(self) -> None:
         self.stamps = self.reader.stamps
@@ -47,17 +54,49 @@ class Shards:
     # Opened again on first use after unpickling, where a worker can report an error.
     @functools.cached_property
     def reader(self) -> _native.Reader:
-        decoder_for = functools.partial(_codecs.decoder, allow_unsafe=self.allow_unsafe_types)
-        streams = zip(self.locations, self.stamps or [None] * len(self.locations), strict=True)
-        places = [(location.open(), location.local, stamp) for location, stamp in streams]
-        return _native.Reader(
-            places, self, self._resolve, decoder_for, torch.from_numpy, _collate.stack
-        )
+        try:
+            return self._open()
+        except NotFoundError:
+            listed = [location.listed() for location in self.locations]
+            if listed == self.locations:
+                raise
+        self.locations = listed
+        return self._open()
 
-    def _resolve(self, stored: Sequence[tuple[str, bool, bool]]) -> Request:
+    def _open(self) -> _native.Reader:
+        decoder_for = functools.cache(
+            functools.partial(_codecs.decoder, self.allow_unsafe_types, self.keeps_encoded)
+        )
+        streams = zip(self.locations, self.stamps or [None] * len(self.locations), strict=True)
+        places = [location.place(stamp) for location, stamp in streams]
+        with _progress.Progress("shmstream: indexing", _progress.size) as progress:
+            return _native.Reader(
+                places, self, self._resolve, decoder_for, torch.from_numpy, _collate.stack, progress
+            )
+
+    def _resolve(
+        self, stored: Sequence[tuple[str, bool, bool]], streams: Sequence[tuple[str | None, bool]]
+    ) -> Request:
+        """`streams` has each one's structure, and whether the core cuts it into blocks."""
+        if self.columns != []:
+            pairs = zip(streams, self.locations, strict=True)
+            found = [Structure.parse(text, str(where)) for (text, _), where in pairs]
+            self.structure = self.structure or Structure.common(found)
+            self._cut_blocks({is_cut for _, is_cut in streams})
         self.varying_columns = {name for name, _, varies in stored if varies}
         self.request = self.arrangement.resolve(self.columns, self.structure, stored)
         return self.request
+
+    def _cut_blocks(self, are_cut: set[bool]) -> None:
+        """Gives `TokensLoader` its meaning for documents."""
+        size, arrangement = self.locations[0].files.block_size, self.arrangement
+        if size is None or are_cut == {True} or arrangement.gives_blocks:
+            return
+        if True in are_cut or arrangement.pack or arrangement.max_tokens:
+            raise ConfigError(
+                "on documents, TokensLoader does not go with token files, pack or max_tokens"
+            )
+        self.arrangement = dataclasses.replace(arrangement, pack=Pack(size), gives_blocks=True)
 
     @functools.cached_property
     def restore_sample(self) -> Callable[[Any], Any] | None:
@@ -69,7 +108,10 @@ class Shards:
 
     def _restorer(self, is_batch: bool) -> Callable[[Any], Any] | None:
         stays_flat = self.arrangement.pack is not None
-        return self.structure.restorer(is_batch, stays_flat) if self.structure else None
+        restore = self.structure.restorer(is_batch, stays_flat) if self.structure else None
+        if not (self.arrangement.gives_blocks and (grouping := self.request.grouping)):
+            return restore
+        return lambda row: (restore(row) if restore else row)[grouping.column]
 
     def join(self, job: Job) -> _native.Reader:
         """Makes the reader ready for use in this process."""

@@ -13,6 +13,9 @@ from shmstream._native import Selection
 from shmstream._shards import Shards
 from shmstream.errors import CorruptDataError, StorageError
 
+# A folder is sorted by class, and its shards are small.
+_FOLDER_WINDOW_SHARDS = 256
+
 
 class Narrowing(NamedTuple):
     """A call of one of `Selection`'s methods, which unlike its result can be pickled."""
@@ -65,6 +68,13 @@ class Source:
     def item_counts(self) -> list[int]:
         return [selection.samples for selection in self.items]
 
+    def block_size(self, stream: int) -> int | None:
+        """The default `shuffle_block_size`, if it is not the core's."""
+        reader = self.shards.reader
+        if reader.format(stream) not in ("images", "files"):
+            return None
+        return -(-_FOLDER_WINDOW_SHARDS * self.sizes[stream] // reader.shard_count(stream)) or 1
+
     @property
     def names(self) -> list[str]:
         return [f"stream {n} ({where})" for n, where in enumerate(self.shards.locations)]
@@ -79,7 +89,9 @@ class Source:
     @functools.cached_property
     def fingerprints(self) -> list[Fingerprint]:
         reader, grouping = self.shards.reader, self.shards.request.grouping
-        last = [Narrowing(grouping.column, grouping[1:])] if grouping else []
+        last = (
+            [Narrowing(grouping.column, grouping[1 : 4 + grouping.drops_rest])] if grouping else []
+        )
 
         def content(stream: int) -> str | None:
             try:

@@ -1,8 +1,9 @@
-"""A generator's samples as MDS columns, and back."""
+"""Nested samples as columns, and back."""
 
 import functools
+import json
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -10,19 +11,19 @@ import numpy as np
 import torch
 
 from shmstream._codecs import NUMBER_TYPES
-from shmstream.errors import SampleError
+from shmstream.errors import ConfigError, CorruptDataError, SampleError
 
-# Plain data, so that it can be stored: {"dict": [[key, node], ...]}, {"tuple": [node, ...]} or
-# {"leaf": kind, "dtype": name}.
+# Plain data, so that it can be stored: {"dict": [[key, node], ...]}, {"tuple": [node, ...]},
+# {"list": [node, ...]} or {"leaf": kind, "dtype": name}.
 Node = dict[str, Any]
 Path = tuple[Any, ...]
 
 _MAX_DEPTH = 32
-_SUFFIXES = ("lengths", "offsets", "max_length")
+SUFFIXES = ("lengths", "offsets", "max_length")
 # Types that MDS lacks are stored as others of their size.
 _STORED_AS = {"bool": "uint8", "bfloat16": "int16"}
 _BUILT_IN = {bool: "uint8", int: "int", float: "float64", str: "str", bytes: "bytes"}
-_PYTHON_TYPES = {kind.__name__: kind for kind in _BUILT_IN}
+_ENCODINGS = {kind.__name__: encoding for kind, encoding in _BUILT_IN.items()}
 
 
 def column_name(path: Path) -> str:
@@ -41,11 +42,29 @@ class Structure:
     root: Node
 
     @classmethod
-    def of(cls, sample: Any) -> Self:
-        structure = cls(_infer(sample, ()))
+    def of(cls, sample: Any, keeps_objects: bool = False) -> Self:
+        """With `keeps_objects`, lists stay lists, and images and `None` are taken."""
+        structure = cls(_infer(sample, (), keeps_objects))
         if not 0 < len(structure._leaves) == len(list(_leaves(structure.root, ()))):
             raise SampleError("sample 0 holds no value, or two whose keys give one column name")
         return structure
+
+    @classmethod
+    def parse(cls, text: str | None, where: str) -> Self | None:
+        try:
+            structure = None if text is None else cls(json.loads(text))
+            return structure if structure and structure.restorer(False, False) else None
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            raise CorruptDataError(f"the index of {where} has a damaged structure") from error
+
+    @staticmethod
+    def common(structures: Sequence["Structure | None"]) -> "Structure | None":
+        if any(each != structures[0] for each in structures):
+            raise ConfigError(
+                "the streams' samples differ in their nesting, or in which arrays are tensors: mix "
+                "them as datasets, with CombinedStreamingDataset"
+            )
+        return structures[0]
 
     @functools.cached_property
     def _leaves(self) -> dict[str, Node]:
@@ -70,8 +89,8 @@ class Structure:
             return value
         return int(_bits(torch.tensor(value).to(getattr(torch, dtype)), dtype))
 
-    def restorer(self, is_batch: bool, stays_flat: bool) -> Callable[[dict[str, Any]], Any]:
-        """For a sample or a batch as the core gives it."""
+    def restorer(self, is_batch: bool, stays_flat: bool) -> Callable[[dict[str, Any]], Any] | None:
+        """For a sample or a batch as the core gives it, unless that is already its form."""
         converters = {name: _converter(leaf, is_batch) for name, leaf in self._leaves.items()}
         changes = [(name, convert) for name, convert in converters.items() if convert]
         keys = self.root.get("dict", ())
@@ -87,18 +106,27 @@ class Structure:
             # What is left is from `sample_info`.
             return value | flat if isinstance(value, dict) else (value, flat) if flat else value
 
-        return restore
+        return restore if changes or not stays_flat else None
 
 
-def _infer(value: Any, path: Path) -> Node:
+def _infer(value: Any, path: Path, keeps_objects: bool) -> Node:
     if len(path) > _MAX_DEPTH:
         raise SampleError(f"sample 0 is nested deeper than {_MAX_DEPTH}")
     if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
-        return {"dict": [[key, _infer(part, (*path, key))] for key, part in value.items()]}
+        return {
+            "dict": [
+                [key, _infer(part, (*path, key), keeps_objects)] for key, part in value.items()
+            ]
+        }
+    if keeps_objects and (value is None or isinstance(value, list)) and _is_json(value):
+        return {"leaf": "json"}
+    if keeps_objects and hasattr(value, "getbands"):
+        return {"leaf": "jpeg" if value.format in ("JPEG", "MPO") else "png"}
     if isinstance(value, list) and value and all(isinstance(v, int | float) for v in value):
         value = np.asarray(value)
     if isinstance(value, tuple | list) and value:
-        return {"tuple": [_infer(part, (*path, at)) for at, part in enumerate(value)]}
+        parts = [_infer(part, (*path, at), keeps_objects) for at, part in enumerate(value)]
+        return {"list" if keeps_objects and isinstance(value, list) else "tuple": parts}
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and not isinstance(value, str):
         dtype = _dtype(value)
         kind = "tensor" if isinstance(value, torch.Tensor) else "numpy"
@@ -114,13 +142,20 @@ def _infer(value: Any, path: Path) -> Node:
     )
 
 
+def _is_json(value: Any) -> bool:
+    try:
+        return bool(json.dumps(value))
+    except (TypeError, ValueError):
+        return False
+
+
 def _dtype(value: Any) -> str:
     dtype = value.dtype
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def _children(node: Node) -> Any:
-    return node["dict"] if "dict" in node else enumerate(node["tuple"])
+    return node["dict"] if "dict" in node else enumerate(node.get("tuple") or node.get("list", ()))
 
 
 def _leaves(node: Node, path: Path) -> Iterator[tuple[str, Node]]:
@@ -133,7 +168,7 @@ def _leaves(node: Node, path: Path) -> Iterator[tuple[str, Node]]:
 
 def _encoding(leaf: Node) -> str:
     if "dtype" not in leaf:
-        return _BUILT_IN[_PYTHON_TYPES[leaf["leaf"]]]
+        return str(_ENCODINGS.get(leaf["leaf"], leaf["leaf"]))
     dtype: str = leaf["dtype"]
     stored = _STORED_AS.get(dtype, dtype)
     return stored if leaf["is_scalar"] else f"ndarray:{stored}"
@@ -147,7 +182,7 @@ def _flatten(node: Node, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
     if not (
         isinstance(value, Mapping if "dict" in node else tuple | list)
         and len(value) == len(children)
-        and ("tuple" in node or all(key in value for key, _ in children))
+        and ("dict" not in node or all(key in value for key, _ in children))
     ):
         where = f" at {column_name(path)!r}" if path else ""
         raise ValueError(f"its keys or length{where} are not those of sample 0")
@@ -158,6 +193,8 @@ def _flatten(node: Node, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
 def _stored(leaf: Node, value: Any, path: Path) -> Any:
     """The writer then refuses numbers that would change."""
     kind, dtype = leaf["leaf"], leaf.get("dtype")
+    if kind in ("json", "jpeg", "png") and not isinstance(value, bytes):
+        return value
     value = np.asarray(value) if isinstance(value, list) else value
     found = _dtype(value) if hasattr(value, "dtype") else type(value).__name__
     expected = dtype or kind
@@ -184,10 +221,14 @@ def _converter(leaf: Node, is_batch: bool) -> Callable[[Any], Any] | None:
     if is_batch:
         return view
     if kind == "tensor":
-        return lambda value: (view or torch.as_tensor)(torch.from_numpy(np.asarray(value)))
+        return _to_tensor if view is None else lambda value: view(_to_tensor(value))
     if kind == "numpy":
         return view and operator.methodcaller("view", bool)
     return {"bool": bool, "float": float}.get(kind)
+
+
+def _to_tensor(value: Any) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(value))
 
 
 class _Rebuilder(NamedTuple):
@@ -204,14 +245,14 @@ class _Rebuilder(NamedTuple):
     def _with_extras(self, node: Node, path: Path) -> tuple[Any, dict[str, Any]]:
         if "leaf" in node:
             name, flat = column_name(path), self.flat
-            keys = {suffix: f"{name}_{suffix}" for suffix in _SUFFIXES}
+            keys = {suffix: f"{name}_{suffix}" for suffix in SUFFIXES}
             added = [
                 pair for pair in keys.items() if pair[1] in flat and pair[1] not in self.columns
             ]
             return flat.pop(name, None), {suffix: flat.pop(key) for suffix, key in added}
-        if "tuple" in node:
+        if "dict" not in node:
             parts = [self.alone(child, (*path, at)) for at, child in _children(node)]
-            return parts if self.is_batch else tuple(parts), {}
+            return parts if self.is_batch or "list" in node else tuple(parts), {}
         by_key: dict[Any, Any] = {}
         for key, child in _children(node):
             attach(by_key, key, *self._with_extras(child, (*path, key)))

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from shmstream import _arguments
+from shmstream import _arguments, _peers
 from shmstream._arrangement import Arrangement
 from shmstream._passes import Passes
 from shmstream._shards import Shards
@@ -26,7 +26,7 @@ _SHARED_SETTINGS = (
     "sampling_method",
     "tail",
 )
-_SHARED_OPTIONS = ("validate_hash", "sample_info", "shm_limit", "cache_limit", "arrangement")
+_SHARED_OPTIONS = ("sample_info", "shm_limit", "cache_limit", "arrangement")
 
 
 class CombinedStreamingDataset(Subset):
@@ -51,7 +51,9 @@ class CombinedStreamingDataset(Subset):
         weights: Sequence[float] | None = None,
         iterate_over_all: bool | None = None,
         batching_method: str = "stratified",
+        force_override_state_dict: bool = False,
     ) -> None:
+        _peers.refuse(force_override_state_dict=force_override_state_dict)
         datasets = list(datasets)
         _check_alike(datasets)
         method = _arguments.choice("batching_method", batching_method, _BATCHING_METHODS)
@@ -73,8 +75,9 @@ class _Joined(StreamingDataset):
         wholes = [each._whole if isinstance(each, Subset) else each for each in datasets]
         first = sources[0].shards
         is_native = all(
-            (source.shards.columns, source.shards.structure) == (first.columns, first.structure)
+            getattr(source.shards, name) == getattr(first, name)
             for source in sources
+            for name in ("columns", "structure", "keeps_encoded")
         )
         self._is_native = is_native and not any(each._runs_python_per_sample() for each in wholes)
         shards = dataclasses.replace(
@@ -93,7 +96,7 @@ class _Joined(StreamingDataset):
         self._parts = _Parts(wholes)
         self.num_samples = self._parts.starts[-1]
 
-    def get_item(self, sample_id: int) -> Any:
+    def get_item(self, sample_id: int, retry: int = 0) -> Any:
         if self._is_native:
             return super().get_item(sample_id)
         part = bisect.bisect_right(self._parts.starts, sample_id) - 1

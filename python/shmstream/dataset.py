@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -19,12 +18,15 @@ from shmstream import (
     _lightning,
     _location,
     _native,
+    _peers,
     _slurm,
     _weights,
 )
 from shmstream._arguments import MAX_EPOCH, MAX_LANES, MAX_SEED, PathLike
-from shmstream._arrangement import Arrangement, Ragged
+from shmstream._arrangement import Arrangement, Ragged, type_name
+from shmstream._files import Files
 from shmstream._identity import Identity
+from shmstream._inventory import Inventory
 from shmstream._order import Settings
 from shmstream._passes import Passes
 from shmstream._plan import Plan
@@ -36,7 +38,9 @@ from shmstream.errors import ConfigError, EndlessError
 from shmstream.lengths import find_lengths
 from shmstream.ragged import Pack
 from shmstream.stream import Stream
+from shmstream.tokens import TokensLoader
 
+_DEFAULT_SEED = 9176
 _SHUFFLE_ALGOS = ("py1e", "py1br", "py1s", "py2s", "naive")
 
 
@@ -48,17 +52,21 @@ def _setting(name: str) -> Any:
     )
 
 
-class StreamingDataset(IterableDataset[Any]):
-    """MDS shards as an `IterableDataset` that splits itself among ranks and workers.
+class StreamingDataset(Inventory, IterableDataset[Any]):
+    """Stored samples as an `IterableDataset` that splits itself among ranks and workers.
 
     Subclasses may override `get_item` or `__getitem__`; every way of reading goes through them.
 
     Args:
-        path: The dataset's directory or URL.
+        path: A directory, file, glob or brace pattern, or its URL.
         streams: Several sources, in place of `path`.
         remote: MosaicML's name for `path`.
         local: Where to cache what is read from `remote`. Without a `remote`, the directory itself.
-        split: A subdirectory of the source.
+        split: A subdirectory of the source, or else a word in its files' names.
+        format: "mds", "litdata", "parquet", "webdataset", "jsonl", "tokens", "images" or "files".
+            By default it is recognised.
+        item_loader: A `TokensLoader` makes the samples blocks of tokens.
+        decode: If false, images, pickles and the members of tar files come as bytes.
         epoch_size: Samples in an epoch on all ranks together, such as 5000 or "1.5b". `math.inf`
             never ends.
         sampling_method: With "balanced", a stream goes on in each epoch from where it stopped. With
@@ -76,7 +84,7 @@ class StreamingDataset(IterableDataset[Any]):
             whole global batches, and "exact" gives every sample once, even if ranks then differ.
         columns: The columns to read, in this order. By default, all.
         sample_info: Whether samples also have `_id`, `_stream` and `_is_padding`.
-        transform: Applied to each sample by `__getitem__`.
+        transform: Applied to each sample by `__getitem__`. It may be a list.
         max_bad_samples: How many samples that are damaged, or that Python code fails on, this rank
             may replace with a repeat before it raises.
         ragged: For each array column of varying length, or for all, how it makes a batch.
@@ -97,6 +105,16 @@ class StreamingDataset(IterableDataset[Any]):
         download_timeout: The seconds of silence after which a request has failed.
         validate_hash: A hash in the index to check every shard against, even uncompressed ones.
         allow_unsafe_types: Whether to unpickle `pkl` columns, which can run any code.
+        input_dir: LitData's name for `path`.
+        seed: LitData's name for `shuffle_seed`.
+        cache_dir: LitData's name for `local`, when the source is a URL.
+        max_cache_size: LitData's name for `cache_limit`.
+        session_options: Added to `storage_options`.
+        drop_last: If true, `tail="drop"`.
+        subsample: Every epoch is the same fraction of the data, or this many times all of it.
+
+    The other keywords are those of MosaicML Streaming and LitData. The ones that only tune their
+    internals have no effect, and the rest raise if they are set.
     """
 
     batch_size: int | None = _setting("batch_size")
@@ -111,6 +129,7 @@ class StreamingDataset(IterableDataset[Any]):
     # Private, because subclasses written for MosaicML apply a `transform` of their own.
     __transform: Callable[[Any], Any] | None = None
     _skips: Skips | None = None
+    _keeps_encoded = False
 
     def __init__(
         self,
@@ -120,19 +139,22 @@ class StreamingDataset(IterableDataset[Any]):
         remote: PathLike | None = None,
         local: PathLike | None = None,
         split: str | None = None,
+        format: str | None = None,
+        item_loader: TokensLoader | None = None,
+        decode: bool = True,
         epoch_size: float | str | None = None,
         sampling_method: str = "balanced",
         batching_method: str = "random",
         batch_size: int | None = None,
         shuffle: bool = False,
-        shuffle_seed: int = 9176,
+        shuffle_seed: int = _DEFAULT_SEED,
         shuffle_algo: str = "py1e",
         shuffle_block_size: int | None = None,
         num_canonical_nodes: int | None = None,
         tail: str = "pad",
         columns: Sequence[str] | None = None,
         sample_info: bool = False,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None,
         max_bad_samples: int = 0,
         ragged: Mapping[str, Ragged | str] | Ragged | str | None = None,
         dtypes: Mapping[str, Any] | None = None,
@@ -151,7 +173,65 @@ class StreamingDataset(IterableDataset[Any]):
         download_timeout: float = 60,
         validate_hash: str | None = None,
         allow_unsafe_types: bool = False,
+        # MosaicML Streaming's
+        keep_zip: bool = False,
+        predownload: int | None = None,
+        sampling_granularity: int = 1,
+        partition_algo: str = "relaxed",
+        stream_name: str = "stream",
+        stream_config: Mapping[str, Any] | None = None,
+        # LitData's
+        input_dir: PathLike | None = None,
+        seed: int | None = None,
+        cache_dir: PathLike | None = None,
+        max_cache_size: int | str | None = None,
+        session_options: Mapping[str, Any] | None = None,
+        drop_last: bool | None = None,
+        subsample: float = 1,
+        max_pre_download: int = 2,
+        batch_decode: Any = "auto",
+        item_shuffle_window: Any = None,
+        window_direct_io: bool = False,
+        serializers: None = None,
+        encryption: None = None,
+        index_path: None = None,
+        force_override_state_dict: bool = False,
     ) -> None:
+        _peers.refuse(
+            stream_name=stream_name != "stream",
+            stream_config=stream_config,
+            serializers=serializers,
+            encryption=encryption,
+            index_path=index_path,
+            force_override_state_dict=force_override_state_dict,
+        )
+        path = _peers.either("path", path, None, "input_dir", input_dir)
+        path, cache_dir = _peers.input_dir(path, cache_dir)
+        local = _peers.either("local", local, None, "cache_dir", cache_dir)
+        shuffle_seed = _peers.either("shuffle_seed", shuffle_seed, _DEFAULT_SEED, "seed", seed)
+        cache_limit = _peers.either(
+            "cache_limit", cache_limit, None, "max_cache_size", max_cache_size
+        )
+        tail = _peers.either("tail", tail, "pad", "drop_last", "drop" if drop_last else None)
+        if session_options:
+            storage_options = {**session_options, **(storage_options or {})}
+        if subsample != 1:
+            _peers.either("epoch_size", epoch_size, None, "subsample", subsample)
+            sampling_method = "fixed"
+        # Subclasses written for MosaicML read these back. One may also have its own.
+        stated = {
+            "keep_zip": keep_zip,
+            "predownload": predownload,
+            "sampling_granularity": sampling_granularity,
+            "partition_algo": partition_algo,
+            "replication": replication,
+            "cache_limit": _arguments.byte_count("cache_limit", cache_limit, 0),
+            "allow_unsafe_types": allow_unsafe_types,
+        }
+        vars(self).update(
+            {k: v for k, v in stated.items() if k not in vars(self) and not hasattr(type(self), k)}
+        )
+
         self.streams = _streams(path, streams, remote, local)
         self.batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
         self.shuffle = shuffle
@@ -175,26 +255,36 @@ class StreamingDataset(IterableDataset[Any]):
             raise ConfigError(
                 "an endless dataset has no epochs for sampling_method='fixed' to repeat"
             )
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"transform must be callable, not {transform!r}")
-        self.__transform = transform
+        self.__transform = _peers.transform(transform)
+        # LitData applies a subclass's method. An override may call such a method itself.
+        if callable(getattr(type(self), "transform", None)) and not self._runs_python_per_sample():
+            self.__transform = self.transform  # type: ignore[attr-defined]
         if _arguments.integer("max_bad_samples", max_bad_samples, 0, _weights.ENDLESS):
             self._skips = Skips(max_bad_samples)
         arrangement = Arrangement.of(ragged, dtypes, pack, max_tokens, length_column)
         self._settings.is_batched = max_tokens is not None
+        tokens = _peers.tokens(item_loader) or TokensLoader()
+        files = Files(
+            format=format,
+            block_size=tokens.block_size,
+            dtype=None if tokens.dtype is None else type_name(tokens.dtype),
+            decodes=bool(decode),
+            validate_hash=validate_hash,
+            is_tolerant=self._skips is not None,
+        )
         shards = Shards(
             [
-                stream._locate(split, storage_options, download_retry, download_timeout)
+                stream._locate(split, storage_options, download_retry, download_timeout, files)
                 for stream in self.streams
             ],
             _columns(columns),
-            validate_hash,
             allow_unsafe_types,
             bool(sample_info),
             _arguments.byte_count("shm_limit", shm_limit, 0),
             _arguments.byte_count("cache_limit", cache_limit, 0),
             arrangement,
             self.streams[0]._structure,
+            keeps_encoded=self._keeps_encoded or not decode,
         )
         if not self._runs_python_per_sample():
             shards.request.check_all_stored()
@@ -208,9 +298,8 @@ class StreamingDataset(IterableDataset[Any]):
             lengths = [find_lengths(shards, n, grouping.column) for n in range(len(self.streams))]
         source = Source(shards, [[] for _ in self.streams], lengths)
         self.num_samples: int = sum(source.sizes)
-        self._settings.counts = _weights.count_samples(
-            self.streams, source.names, source.item_counts, epoch_size
-        )
+        counts = _weights.count_samples(self.streams, source.names, source.item_counts, epoch_size)
+        self._settings.counts = _peers.subsampled(counts, subsample)
         identity = Identity.of(rank, world_size, process_group, replication, job_id)
         self._passes = Passes(source, self._settings, identity)
         # Here, because such a job hangs before it reads any data.
@@ -319,22 +408,21 @@ class StreamingDataset(IterableDataset[Any]):
     def __bool__(self) -> bool:
         return True
 
-    def get_item(self, sample_id: int) -> Any:
-        """The stored sample with this id. Ids count through all shards, unshuffled."""
+    def get_item(self, sample_id: int, retry: int = 0) -> Any:
+        """The stored sample with this id. Ids count through all shards, unshuffled.
+
+        `retry` is MosaicML's, and has no effect.
+        """
         sample = self._passes.joined_reader().get(sample_id, _iterators.IS_PADDING.get())
         restore = self._passes.source.shards.restore_sample
         return sample if restore is None else restore(sample)
 
     def __getitem__(self, at: Any) -> Any:
         """One sample, transformed. A slice, list or array of ids gives a list."""
-        if not isinstance(at, int):
-            if isinstance(at, slice):
-                at = range(*at.indices(self.num_samples))
-            if isinstance(at, Iterable) and not isinstance(at, str) and getattr(at, "ndim", 1) > 0:
-                # Not `self[...]`: an override would see each sample, and then the list.
-                return [StreamingDataset.__getitem__(self, each) for each in at]
-            at = operator.index(at)
-        return self._transformed(at)
+        if isinstance(at, int):
+            return self._transformed(at)
+        # Not through `self[...]`: an override would see each sample, and then the list.
+        return _iterators.by_ids(self._transformed, at, self.num_samples)
 
     def _transformed(self, sample_id: int) -> Any:
         sample = self.get_item(sample_id)

@@ -64,6 +64,10 @@ class SampleIndexError(ShmStreamError, IndexError):
 class SampleError(ShmStreamError, ValueError):
     """A sample does not fit the writer's columns."""
 
+    def __init__(self, *arguments: object, column: str | None = None) -> None:
+        super().__init__(*arguments)
+        self.column = column
+
 
 class CollateError(ShmStreamError, RuntimeError, TypeError):
     """A column's values cannot be stacked. `default_collate` raises either built-in type."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from shmstream import _launchers, _lengths, _native, _output
 from shmstream._arguments import PathLike
 from shmstream._arrangement import PLAIN
+from shmstream._files import Files
 from shmstream._lengths import Lengths, Record
-from shmstream._location import parse
+from shmstream._location import Location, Url, parse
 from shmstream._shards import Shards
 from shmstream.errors import AccessError, ConfigError, NotFoundError
 
@@ -20,24 +22,37 @@ _MAX_SCANNED_BYTES = 1 << 28
 
 
 def record_lengths(
-    source: PathLike, column: str, *, storage_options: Mapping[str, Any] | None = None
+    source: PathLike,
+    column: str,
+    *,
+    split: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Reads a dataset once, and writes an array column's lengths beside its index.
 
     Only data that `MDSWriter` did not write can need this.
     """
-    root = parse("source", source, storage_options)
-    reader = _alone(Shards.plain(root, [column]))
+    location = Location.of(parse("source", source, storage_options), None, split, Files())
+    reader = _alone(Shards.plain(location, [column]))
     record = _recorded(reader, 0)
     columns = {**record.columns, column: _scan(reader, column)}
-    _output.replace(root, _lengths.NAME, record._replace(columns=columns).encode())
+    _output.replace(
+        _root(reader, location), _name(reader, 0), record._replace(columns=columns).encode()
+    )
 
 
 def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
     record = _recorded(shards.reader, stream)
     if column in record.columns or not record.shard_sizes:
         return np.asarray(record.columns.get(column, []), np.uint32)
+    if (stored := shards.reader.stored_lengths(stream)) is not None:
+        return stored
     location = shards.locations[stream]
+    location = (
+        dataclasses.replace(location, files=dataclasses.replace(location.files, block_size=None))
+        if shards.arrangement.gives_blocks
+        else location
+    )
     alone = dataclasses.replace(
         shards, locations=[location], columns=[column], stamps=None, arrangement=PLAIN
     )
@@ -60,11 +75,24 @@ def _alone(shards: Shards) -> _native.Reader:
     return shards.join(_launchers.find_job())
 
 
+def _name(reader: _native.Reader, stream: int) -> str:
+    """Without an index, one directory may hold several datasets."""
+    if reader.format(stream) == "mds":
+        return _lengths.NAME
+    return f"lengths-{reader.index_digest(stream):016x}.npz"
+
+
+def _root(reader: _native.Reader, location: Location) -> Path | Url:
+    """Where the files were found."""
+    is_above = location.split is not None and reader.root(0) == str(location.split[1])
+    return location.split[1] if location.split and is_above else location.root
+
+
 def _recorded(reader: _native.Reader, stream: int) -> Record:
     content = b""
     # S3 refuses to say that an object is missing unless one may list the bucket.
     with contextlib.suppress(NotFoundError, AccessError):
-        content = reader.read_file(stream, _lengths.NAME)
+        content = reader.read_file(stream, _name(reader, stream))
     return Record.decode(content, reader.shard_sizes(stream))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.data import DataLoader, default_collate, default_convert
 
-from shmstream import _arguments, _dataloader, _iterators, _lightning
+from shmstream import _arguments, _dataloader, _iterators, _lightning, _peers
 from shmstream._reading import Reading
 from shmstream._weights import ENDLESS
 from shmstream._workers.pool import Pool
@@ -43,6 +43,7 @@ class StreamingDataLoader:
     Args:
         dataset: What to read.
         batch_size: By default the dataset's, or else 1. `None` gives single samples.
+        shuffle: If true, it turns the dataset's shuffle on.
         prefetch_factor: How many batches to keep ready. By default it suits their size.
         batch_transform: Applied to each finished batch.
         options: The other arguments of `DataLoader`.
@@ -76,10 +77,11 @@ class StreamingDataLoader:
                 f"StreamingDataLoader reads a StreamingDataset, not {type(dataset).__name__}: "
                 "use torch's DataLoader for a wrapped dataset"
             )
-        if (shuffle and not dataset.shuffle) or sampler is not None or batch_sampler is not None:
-            raise ConfigError(
-                "the dataset decides the order: pass shuffle=True to it, and no sampler"
-            )
+        if sampler is not None or batch_sampler is not None:
+            raise ConfigError("the dataset decides the order: pass shuffle=True, and no sampler")
+        if shuffle:
+            dataset.shuffle = True
+        options = {name: options[name] for name in options.keys() - _peers.LOADER_TUNING}
         if batch_size is ...:  # type: ignore[comparison-overlap]
             batch_size = None if dataset._settings.is_batched else dataset.batch_size or 1
         batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
@@ -96,7 +98,7 @@ class StreamingDataLoader:
                 num_workers=_arguments.integer("num_workers", num_workers, 0),
                 collate_fn=collate_fn,
                 pin_memory=pin_memory,
-                drop_last=drop_last,
+                drop_last=bool(drop_last),
                 prefetch_factor=self._depth if num_workers else None,
                 **options,
             )
@@ -145,9 +147,15 @@ class StreamingDataLoader:
         stock = default_convert if self.batch_size is None else default_collate
         is_own = self.collate_fn == MethodType(StreamingDataset.collate, self.dataset)
         collate_fn = None if self.collate_fn is stock or is_own else self.collate_fn
-        recipe = _Recipe(self._description(), collate_fn, self.batch_transform, self._depth)
+        recipe = _Recipe(
+            self._description(),
+            collate_fn,
+            self.batch_transform,
+            self._depth,
+            self._stock.generator,
+        )
         if self.num_workers and (self.batch_transform or not recipe.is_native):
-            batches = self._start_workers(recipe._replace(depth=None))
+            batches = self._start_workers(recipe._replace(depth=None, generator=None))
         else:
             batches = recipe.batches()
         if self.pin_memory and torch.cuda.is_available():
@@ -174,6 +182,7 @@ class _Recipe(NamedTuple):
     collate_fn: Callable[[Any], Any] | None
     batch_transform: Callable[[Any], Any] | None
     depth: int | None
+    generator: torch.Generator | None
 
     @property
     def is_native(self) -> bool:
@@ -195,8 +204,11 @@ class _Recipe(NamedTuple):
             return dataset._batches(self.loader, self.collate_fn, self.depth)
         if torch.utils.data.get_worker_info() is None:
             # The dataset learns the batch size from a DataLoader, also through an `__iter__`.
-            drop_last = self.loader.drop_last
-            return iter(DataLoader(dataset, size, collate_fn=collate_fn, drop_last=drop_last))
+            options: dict[str, Any] = {
+                "drop_last": self.loader.drop_last,
+                "generator": self.generator,
+            }
+            return iter(DataLoader(dataset, size, collate_fn=collate_fn, **options))
         items = iter(dataset)
         lists = items if size is None else _iterators.chunked(items, size, self.loader.drop_last)
         return _iterators.Mapped(collate_fn, lists)

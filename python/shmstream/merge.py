@@ -42,20 +42,25 @@ def merge_index(
     )
     with _index_file.storage_errors("merge the indexes"):
         if isinstance(root_or_indexes, str | os.PathLike):
-            root = _Root(parse("root", root_or_indexes))
+            root = Root(parse("root", root_or_indexes))
             indexes = _topmost_indexes(root)
         else:
-            root = _Root(parse("out", out or "."))
+            root = Root(parse("out", out or "."))
             indexes = [root.relative(parse("an index", path)) for path in root_or_indexes]
         if not indexes:
             raise NotFoundError(f"there is no {NAME} below {root.place} to merge")
-        root.publish([(index, root.shards_of(index)) for index in indexes])
+        if root.has(NAME):
+            raise OutputExistsError(f"{root.place / NAME} exists: delete it to merge again")
+        root.publish(indexes)
 
 
-class _Root:
+class Root:
+    """A directory or prefix with datasets below it."""
+
     def __init__(self, place: Path | Url) -> None:
         self.place = place
         self._bucket = _output.writable(place) if isinstance(place, Url) else None
+        self._extras: dict[PurePosixPath, dict[str, Any]] = {}
 
     @functools.cached_property
     def files(self) -> list[PurePosixPath]:
@@ -72,12 +77,14 @@ class _Root:
 
     def shards_of(self, index: PurePosixPath) -> Shards:
         """With their names as seen from the root."""
-        path, text = self.place / str(index), self._read(index)
+        path, text = self.place / str(index), self.read(index)
         try:
             content = json.loads(text)
             if content["version"] != _index_file.VERSION:
                 raise ValueError(f"its version is {content['version']}")
             shards: Shards = list(content["shards"])
+            if shards:
+                self._extras[index] = dict(content.get(_index_file.EXTRA_KEY, {}))
             for shard in shards:
                 for key in ("raw_data", "zip_data", "raw_meta", "zip_meta"):
                     if key == "raw_data" or shard.get(key):
@@ -86,29 +93,41 @@ class _Root:
             raise CorruptDataError(f"{path} is not an MDS index: {error!r}") from error
         return shards
 
-    def publish(self, parts: list[tuple[PurePosixPath, Shards]]) -> None:
-        path = self.place / NAME
-        if path.exists() if isinstance(path, Path) else PurePosixPath(NAME) in self.files:
-            raise OutputExistsError(f"{path} exists: delete it to merge again")
+    def has(self, name: str) -> bool:
+        path = self.place / name
+        return path.exists() if isinstance(path, Path) else PurePosixPath(name) in self.files
+
+    def delete(self, name: PurePosixPath) -> None:
+        if self._bucket is not None:
+            return self._bucket.delete(str(name))
+        Path(str(self.place), name).unlink(missing_ok=True)
+
+    def publish(self, indexes: list[PurePosixPath]) -> None:
+        parts = [(index, self.shards_of(index)) for index in indexes]
+        filled = [index for index, shards in parts if shards]
+        extra = self._extras[filled[0]] if filled else {}
+        if other := next((index for index in filled if self._extras[index] != extra), None):
+            raise ConfigError(
+                f"the samples of {self.place / str(other)} differ in their nesting or types from "
+                f"those of {self.place / str(filled[0])}: {self._extras[other]} against {extra}"
+            )
         lengths = Record.joined([self._lengths(*part) for part in parts])
         if lengths.columns:
-            _output.replace(self.place, _lengths.NAME, lengths.encode())
-        shards = [shard for _, own in parts for shard in own]
+            _output.replace(self._bucket or self.place, _lengths.NAME, lengths.encode())
+        index = _index_file.encode([shard for _, own in parts for shard in own], extra)
         if self._bucket is not None:
-            self._bucket.write(NAME, _index_file.encode(shards))
+            self._bucket.write(NAME, index)
         else:
-            _index_file.IndexDraft(Path(str(self.place))).publish(shards)
+            _index_file.IndexDraft(Path(str(self.place))).publish(index)
 
     def _lengths(self, index: PurePosixPath, shards: Shards) -> Record:
         try:
-            return Record.decode(
-                self._read(index.parent / _lengths.NAME), _lengths.sizes_in(shards)
-            )
+            return Record.decode(self.read(index.parent / _lengths.NAME), _lengths.sizes_in(shards))
         except (FileNotFoundError, KeyError):
             # Any size marks it as a part whose lengths are unknown.
             return Record([(1, 1)] * len(shards), {})
 
-    def _read(self, name: PurePosixPath) -> bytes:
+    def read(self, name: PurePosixPath) -> bytes:
         if self._bucket is not None:
             return self._bucket.read(str(name))
         return Path(str(self.place), name).read_bytes()
@@ -127,7 +146,7 @@ def _files_below(root: Path, part: PurePosixPath, visited: set[Path]) -> Iterato
             yield from _files_below(root, part / name, visited)
 
 
-def _topmost_indexes(root: _Root) -> list[PurePosixPath]:
+def _topmost_indexes(root: Root) -> list[PurePosixPath]:
     """An index that was merged earlier must cover everything below it."""
     files = [file for file in root.files if not any(part[0] == "." for part in file.parts)]
     finished = _directories(files, NAME.__eq__)

@@ -1,12 +1,14 @@
 """One source of a dataset."""
 
+import dataclasses
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shmstream import _location
-from shmstream._arguments import PathLike, local_path, optional_integer, weight
+from shmstream._arguments import PathLike, choice, local_path, optional_integer, weight
+from shmstream._files import FORMATS, Files
 from shmstream._location import Location, Url
 from shmstream.errors import ConfigError
 
@@ -15,18 +17,21 @@ if TYPE_CHECKING:
 
 
 class Stream:
-    """A directory of MDS shards. Without weights, streams are mixed in proportion to their sizes.
+    """One source of samples. Without weights, streams are mixed in proportion to their sizes.
 
     Args:
-        remote: The directory, or its URL. It is never written to.
+        remote: A directory, file, glob or brace pattern, or its URL. It is never written to.
         local: Where to cache what is read from `remote`. Without a `remote`, the directory itself.
-        split: A subdirectory of it. By default, the dataset's `split`.
+        split: A subdirectory of it, or else a word in its files' names. By default, the dataset's.
         proportion: Its share of an epoch, relative to the other streams', which all need one.
         repeat: How many times over it is read in an epoch. It may be a fraction.
         choose: How many of its samples are read in an epoch.
         storage_options: Credentials and settings for its URL. By default, the dataset's.
         download_retry: As for the dataset, and by default the dataset's.
         download_timeout: Likewise.
+        validate_hash: Likewise.
+        format: Likewise.
+        keep_zip: MosaicML's, which has no effect.
     """
 
     # Set by `from_generator`.
@@ -44,6 +49,9 @@ class Stream:
         storage_options: Mapping[str, Any] | None = None,
         download_retry: int | None = None,
         download_timeout: float | None = None,
+        validate_hash: str | None = None,
+        format: str | None = None,
+        keep_zip: bool | None = None,
     ) -> None:
         self._local = None if local is None else local_path("local", local)
         root = self._local if remote is None else _location.parse("remote", remote)
@@ -53,6 +61,9 @@ class Stream:
         self._storage_options = storage_options
         self.download_retry = download_retry
         self.download_timeout = download_timeout
+        self.validate_hash = validate_hash
+        self.format = format
+        self.keep_zip = keep_zip
         self.remote = remote
         self.local = local
         self.split = split
@@ -71,7 +82,12 @@ class Stream:
         return optional_integer("choose", self.choose, 0, 2**52 - 1)
 
     def _locate(
-        self, split: str | None, options: Mapping[str, Any] | None, retry: int, timeout: float
+        self,
+        split: str | None,
+        options: Mapping[str, Any] | None,
+        retry: int,
+        timeout: float,
+        files: Files,
     ) -> Location:
         """The arguments are the dataset's."""
         root = _location.parse(
@@ -81,7 +97,12 @@ class Stream:
             retry if self.download_retry is None else self.download_retry,
             timeout if self.download_timeout is None else self.download_timeout,
         )
-        local, split = self._local, self.split or split or ""
-        if local is None or (isinstance(root, Path) and root.resolve() == local.resolve()):
-            return Location(root / split, None)
-        return Location(root / split, (local, local / split))
+        local, format = self._local, self.format or files.format
+        if local is not None and isinstance(root, Path) and root.resolve() == local.resolve():
+            local = None
+        files = dataclasses.replace(
+            files,
+            format=format and choice("format", format, FORMATS),
+            validate_hash=self.validate_hash or files.validate_hash,
+        )
+        return Location.of(root, local, self.split or split, files)

@@ -113,7 +113,7 @@ class Subset(StreamingDataset):
         self.streams, self._skips = whole.streams, whole._skips
         self.num_samples = sum(source.sizes)
 
-    def get_item(self, sample_id: int) -> Any:
+    def get_item(self, sample_id: int, retry: int = 0) -> Any:
         return self._whole.get_item(self._passes.source.id_at(sample_id))
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Writing a dataset."""
 
 import array
+import dataclasses
 import json
 import os
 import threading
@@ -38,13 +39,14 @@ class MDSWriter:
         keep_local: Whether the directory of such a pair gets a copy. Otherwise it is not used.
         storage_options: Credentials and settings for the URL, in place of the environment's.
         retry: A failing request is tried five times for each of these.
+        progress_bar: MosaicML's, which has no effect.
     """
 
     def __init__(
         self,
         *,
         columns: Mapping[str, str],
-        out: PathLike | tuple[PathLike, str],
+        out: PathLike | Url | tuple[PathLike, str],
         compression: str | None = None,
         hashes: Sequence[str] | None = None,
         size_limit: int | str | None = 1 << 26,
@@ -53,6 +55,7 @@ class MDSWriter:
         keep_local: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         retry: int = 2,
+        progress_bar: bool = False,
     ) -> None:
         if not columns or not all(isinstance(s, str) for pair in columns.items() for s in pair):
             raise ConfigError(f"columns must map names to encodings, not be {columns!r}")
@@ -70,7 +73,7 @@ class MDSWriter:
             "compression": compression or None,
             "format": "mds",
             "hashes": sorted(set(_DEFAULT_HASHES if hashes is None else hashes)),
-            "size_limit": _arguments.byte_count("size_limit", size_limit, 1, 2**32 - 1),
+            "size_limit": _size_limit(size_limit),
             "version": _index_file.VERSION,
         }
         self._shard = self._new_shard()
@@ -83,6 +86,7 @@ class MDSWriter:
         self._output = Output(directory, url, exist_ok)
         self._threads = ThreadPoolExecutor(self._max_workers, "shmstream-writer")
         self._entries: list[Future[dict[str, Any]]] = []
+        self._extra: dict[str, Any] = {}
         self._samples = 0
         self._state = "open"
         self._pid = os.getpid()
@@ -96,7 +100,8 @@ class MDSWriter:
                 values.append(encode(sample[name]))
             except Exception as error:
                 problem = "it is missing" if isinstance(error, KeyError) else error
-                raise SampleError(f"sample {self._samples}, column {name!r}: {problem}") from error
+                message = f"sample {self._samples}, column {name!r}: {problem}"
+                raise SampleError(message, column=name) from error
         with self._own_lock():
             self._check_open()
             try:
@@ -115,9 +120,10 @@ class MDSWriter:
                 return
             self._check_open()
             try:
-                if self._shard.samples:
-                    self._store_shard()
-                self._output.publish([entry.result() for entry in self._entries], self._lengths)
+                self._end_shard()
+                self._output.publish(
+                    [entry.result() for entry in self._entries], self._lengths, self._extra
+                )
             except BaseException:
                 self._close("failed")
                 raise
@@ -136,6 +142,15 @@ class MDSWriter:
             self.finish()
         elif self._state == "open":
             self._close("failed")
+
+    @staticmethod
+    def _check_options(compression: str | None, size_limit: int | str | None) -> None:
+        """For a caller that will remove something before it makes its writers."""
+        _native.ShardBuilder([], b"", _size_limit(size_limit), compression or None, [])
+
+    def _end_shard(self) -> None:
+        if self._shard.samples:
+            self._store_shard()
 
     def _note_lengths(self, sample: Mapping[str, Any]) -> None:
         for name, lengths in list(self._lengths.items()):
@@ -200,9 +215,15 @@ class MDSWriter:
         return shard.store(name, self._output.directory, self._output.bucket)
 
 
+def _size_limit(value: int | str | None) -> int | None:
+    return _arguments.byte_count("size_limit", value, 1, 2**32 - 1)
+
+
 def _places(
-    out: PathLike | tuple[PathLike, str], keep_local: bool, *options: Any
+    out: PathLike | Url | tuple[PathLike, str], keep_local: bool, *options: Any
 ) -> tuple[Path | None, Url | None]:
+    if isinstance(out, Url):
+        return None, dataclasses.replace(out, timeout=options[-1])
     if not isinstance(out, tuple | list):
         place = _location.parse("out", out, *options)
         return (None, place) if isinstance(place, Url) else (place, None)

@@ -4,7 +4,6 @@ import array
 import collections
 import contextlib
 import os
-import pickle
 import signal
 import socket
 import time
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from shmstream import _dataloader
 from shmstream._workers.slots import Inbox
-from shmstream._workers.worker import ANOTHER, BEGIN, MESSAGE, STOP, Failure, Kind, Task, serve
+from shmstream._workers.worker import ANOTHER, BEGIN, MESSAGE, STOP, Kind, Task, serve
 from shmstream.errors import UsageError, WorkerError
 
 _LIVENESS_POLL_SECONDS = 0.1
@@ -141,7 +140,7 @@ class Batches:
                 return value
             if kind == Kind.FAILURE:
                 self._finish()
-                _raise(member.number, value)
+                value.raise_from(f"worker {member.number}")
             turns.popleft()
             if not turns:
                 pool.note_fetch(False)
@@ -151,15 +150,6 @@ class Batches:
     def _finish(self) -> None:
         if self._is_last:
             self._pool.stop()
-
-
-def _raise(worker: int, failure: Failure) -> NoReturn:
-    origin = WorkerError(f"worker {worker} raised:\n\n{failure.traceback}")
-    try:
-        error = pickle.loads(failure.pickled)
-    except Exception:
-        raise origin from None
-    raise error from origin
 
 
 def _stop(members: list[_Member], pid: int) -> None:

@@ -7,13 +7,11 @@ import hashlib
 import multiprocessing
 import multiprocessing.connection
 import os
-import pickle
 import random
 import signal
 import socket
 import struct
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +19,7 @@ import numpy as np
 import torch
 
 from shmstream import _dataloader
+from shmstream._workers.failure import Failure
 from shmstream._workers.slots import Outbox
 
 if TYPE_CHECKING:
@@ -48,12 +47,6 @@ class Task(NamedTuple):
     depth: int
     init: Callable[[int], None] | None
     seed: int
-
-
-class Failure(NamedTuple):
-    # Apart, because the exception may not survive the trip.
-    pickled: bytes
-    traceback: str
 
 
 def serve(task: Task, number: int, channel: socket.socket) -> None:
@@ -120,7 +113,7 @@ class _Worker:
         except StopIteration:
             kind, slot, descriptor, self._batches = Kind.END, -1, None, None
         except Exception as error:
-            kind, (slot, descriptor) = Kind.FAILURE, self._outbox.put(_failure(error))
+            kind, (slot, descriptor) = Kind.FAILURE, self._outbox.put(Failure.of(error))
             self._batches = None
         message = MESSAGE.pack(self._pass, kind, slot)
         if descriptor is None:
@@ -157,11 +150,3 @@ def _seed_all(digest: bytes) -> int:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed >> 16)
     return seed
-
-
-def _failure(error: Exception) -> Failure:
-    try:
-        pickled = pickle.dumps(error)
-    except Exception:
-        pickled = b""
-    return Failure(pickled, "".join(traceback.format_exception(error)))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from shmstream import __version__
+from shmstream._files import FORMATS
 from shmstream.cli import caches, data, doctor, jobs
 from shmstream.errors import ShmStreamError
 
@@ -46,12 +47,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     verify = add("verify", "Check every shard against the index and its hashes.")
     verify.add_argument("--shard", type=int, nargs="+", metavar="N", help="only these, from 0")
     verify.set_defaults(run=data.verify)
-    for command in (inspect, verify):
-        command.add_argument("source", help="a directory or URL")
+    convert = add("convert", "Write any source as MDS. Run it again to go on after a stop.")
+    for command in (inspect, verify, convert):
+        command.add_argument("source", help="a directory, file, glob or brace pattern, or its URL")
+        command.add_argument("--split", help="a subdirectory, or a word in the files' names")
+        command.add_argument("--format", choices=FORMATS, help="by default it is recognised")
+        command.add_argument("--block-size", type=_positive, metavar="N", help="tokens in a sample")
+        command.add_argument("--dtype", help="of a flat token file, such as uint16")
+    convert.add_argument("output", help="an empty or missing directory, or a URL")
+    convert.add_argument("--columns", nargs="+", metavar="NAME", help="only these")
+    convert.add_argument("--shuffle", action="store_true", help="write in a shuffled order")
+    convert.add_argument("--seed", type=int, default=0, help="of that order")
+    convert.add_argument("--compression", help="such as zstd, or zstd:7")
+    convert.add_argument("--shard-size", default="64mb", metavar="SIZE", help="default: 64mb")
+    convert.add_argument("--workers", type=_positive, metavar="N", help="default: one for each CPU")
+    convert.add_argument("--overwrite", action="store_true", help="replace a dataset there")
+    convert.set_defaults(run=data.convert)
 
     arguments = parser.parse_args(argv)
     try:
         exit_status: int = arguments.run(arguments)
     except ShmStreamError as error:
         sys.exit(f"shmstream: {error}")
+    except KeyboardInterrupt:
+        return 130
     return exit_status
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return int(text)

@@ -1,26 +1,37 @@
-"""`shmstream inspect` and `shmstream verify`."""
+"""`shmstream inspect`, `verify` and `convert`. They import torch, which the others do without."""
 
 import argparse
 import json
 import os
 import reprlib
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shmstream import _launchers, _native
+from shmstream._files import Files
+from shmstream._progress import Progress
 from shmstream.cli import text
 from shmstream.errors import ConfigError, CorruptDataError, NotFoundError
 
 # Each holds a whole shard.
 _MAX_THREADS = 8
+_TITLES = {
+    "mds": "MDS",
+    "litdata": "LitData",
+    "parquet": "Parquet",
+    "webdataset": "WebDataset",
+    "jsonl": "JSON Lines",
+    "tokens": "Token files",
+    "images": "Image folder",
+    "files": "Folder",
+}
 
 
 def inspect(arguments: argparse.Namespace) -> int:
-    reader = _open(arguments.source, [])
+    reader = _open(arguments, [])
     sizes = reader.shard_sizes(0)
     report: dict[str, Any] = {
-        "format": "mds",
+        "format": reader.format(0),
         "samples": sum(samples for samples, _ in sizes),
         "shards": len(sizes),
         "bytes": sum(size for _, size in sizes),
@@ -28,15 +39,18 @@ def inspect(arguments: argparse.Namespace) -> int:
         "schemas": list(map(dict, reader.schemas())),
     }
     lines = [
-        f"MDS, {text.count(report['samples'], 'sample')} in {text.count(len(sizes), 'shard')}, "
+        f"{_TITLES[report['format']]}, {text.count(report['samples'], 'sample')} in "
+        f"{text.count(len(sizes), 'shard')}, "
         f"{text.size(report['bytes'])} ({text.size(report['stored_bytes'])} as stored)"
     ]
     for schema in report["schemas"]:
         lines += ["Columns:", *(f"  {name!r}: {encoding}" for name, encoding in schema.items())]
+    if classes := reader.classes(0):
+        report["classes"] = classes
+        lines.append(f"Classes: {len(classes)}, {reprlib.repr(classes)}")
     if arguments.sample is not None:
-        sample = _open(arguments.source, _without_pickles(report["schemas"])).get(
-            arguments.sample, False
-        )
+        columns = _without_pickles(report["schemas"])
+        sample = _open(arguments, columns, keeps_encoded=False).get(arguments.sample, False)
         report["sample"] = {name: _summary(value) for name, value in sample.items()}
         lines += [f"Sample {arguments.sample}:"]
         lines += [f"  {name!r}: {value}" for name, value in report["sample"].items()]
@@ -45,8 +59,8 @@ def inspect(arguments: argparse.Namespace) -> int:
 
 
 def verify(arguments: argparse.Namespace) -> int:
-    reader = _open(arguments.source, [])
-    count = len(reader.shard_sizes(0))
+    reader = _open(arguments, None)
+    count = reader.shard_count(0)
     shards = arguments.shard or range(count)
     if outside := [shard for shard in shards if not 0 <= shard < count]:
         raise ConfigError(f"there is no shard {outside[0]}: the dataset has {count}")
@@ -61,15 +75,12 @@ def verify(arguments: argparse.Namespace) -> int:
     damaged = []
     threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
     try:
-        for done, (shard, found) in enumerate(
-            zip(shards, threads.map(problem, shards), strict=True), 1
-        ):
-            if found:
-                damaged.append(
-                    {"shard": shard, "file": reader.stored_file(shard)[0], "error": found}
-                )
-            if sys.stderr.isatty():
-                print(f"{done}/{len(shards)} shards", end="\r", file=sys.stderr)
+        with Progress("shmstream: shards") as progress:
+            for done, found in enumerate(threads.map(problem, shards)):
+                if found:
+                    name = reader.stored_file(shards[done])[0]
+                    damaged.append({"shard": shards[done], "file": name, "error": found})
+                progress(done + 1, len(shards))
     finally:
         threads.shutdown(cancel_futures=True)
     unhashed = sum(not reader.stored_file(shard)[2] for shard in shards)
@@ -82,16 +93,62 @@ def verify(arguments: argparse.Namespace) -> int:
     return 1 if damaged else 0
 
 
-def _open(source: str, columns: list[str] | None) -> _native.Reader:
-    # They import torch, which the other commands do without.
-    from shmstream._location import parse
+def convert(arguments: argparse.Namespace) -> int:
+    from shmstream import _converting, _location
+
+    dataset = _converting.Stored(
+        **dataset_options(arguments),
+        shuffle=arguments.shuffle,
+        shuffle_seed=arguments.seed,
+        rank=0,
+        world_size=1,
+        job_id=f"convert-{os.getpid()}",
+    )
+    options = {"compression": arguments.compression, "size_limit": arguments.shard_size}
+    workers = arguments.workers or len(os.sched_getaffinity(0))
+    out = _location.parse("the output", arguments.output)
+    _converting.convert(dataset, out, options, workers, arguments.overwrite)
+    report = {"samples": dataset.epoch_size, "output": str(out)}
+    line = f"Wrote {text.count(int(dataset.epoch_size), 'sample')} to {out}."
+    print(json.dumps(report) if arguments.json else line)
+    return 0
+
+
+def dataset_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    from shmstream.tokens import TokensLoader
+
+    return {
+        "path": arguments.source,
+        "split": arguments.split,
+        "format": arguments.format,
+        "columns": arguments.columns,
+        "item_loader": TokensLoader(arguments.block_size, arguments.dtype),
+    }
+
+
+def _open(
+    arguments: argparse.Namespace, columns: list[str] | None, keeps_encoded: bool = True
+) -> _native.Reader:
+    from shmstream._location import Location, parse
     from shmstream._shards import Shards
 
-    return Shards.plain(parse("the source", source), columns).join(_launchers.private_job())
+    files = Files(
+        format=arguments.format,
+        block_size=arguments.block_size,
+        dtype=arguments.dtype,
+        is_tolerant=True,
+    )
+    location = Location.of(parse("the source", arguments.source), None, arguments.split, files)
+    return Shards.plain(location, columns, keeps_encoded).join(_launchers.private_job())
 
 
 def _without_pickles(schemas: list[dict[str, str]]) -> list[str] | None:
-    pickled = {name for schema in schemas for name, kind in schema.items() if kind == "pkl"}
+    pickled = {
+        name
+        for schema in schemas
+        for name, kind in schema.items()
+        if kind.startswith(("pkl", "litdata:"))
+    }
     if not pickled:
         return None
     return [name for name in schemas[0] if name not in pickled and all(name in s for s in schemas)]

@@ -1,9 +1,8 @@
 """Wording that the commands share."""
 
+from shmstream._progress import size
 
-def size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+__all__ = ["count", "size"]
 
 
 def count(number: int, noun: str) -> str:

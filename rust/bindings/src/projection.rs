@@ -1,9 +1,11 @@
 //! What to read and in what form, as `shmstream._arrangement` states it.
 
 use pyo3::prelude::*;
+use shmstream_core::catalog::Catalog;
+use shmstream_core::format::Layout;
 use shmstream_core::order::Rule;
 use shmstream_core::projection::{self, Projection, Ragged};
-use shmstream_core::schema::{Dtype, Kind, Schema};
+use shmstream_core::schema::{Dtype, Kind};
 
 use crate::errors::{ConfigError, OrRaise};
 
@@ -24,6 +26,7 @@ struct Grouping {
     tokens: u64,
     /// The overlap of rows, or the multiple that a batch is padded to.
     extra: u64,
+    drops_rest: bool,
 }
 
 #[derive(FromPyObject)]
@@ -33,32 +36,38 @@ struct Request {
     grouping: Option<Grouping>,
 }
 
-/// `resolve` gets each column's name, whether it is an array, and whether its size varies.
-pub fn project(schemas: &[Schema], resolve: &Bound<PyAny>) -> PyResult<Projection> {
+pub fn dtype_named(name: &str) -> PyResult<Dtype> {
+    Dtype::named(name).ok_or_else(|| ConfigError::new_err(format!("no column can be {name}")))
+}
+
+/// `resolve` gets each column's name, whether it is an array, and whether its size varies. It also
+/// gets each stream's structure, and whether its samples are blocks of a run of tokens.
+pub fn project(catalog: &Catalog, resolve: &Bound<PyAny>) -> PyResult<Projection> {
+    let (schemas, listings) =
+        (&catalog.schemas, catalog.streams.iter().map(|stream| &stream.listing));
+    let streams = listings.map(|l| (&l.structure, l.layouts.iter().all(|&l| l == Layout::Rows)));
     let columns = schemas.iter().flatten().map(|column| {
         let is_array = matches!(column.kind, Kind::Array(_) | Kind::FixedArray(_));
         (&column.name, is_array, column.fixed_bytes.is_none())
     });
     let Request { columns, treatments, grouping } =
-        resolve.call1((Vec::from_iter(columns),))?.extract()?;
+        resolve.call1((Vec::from_iter(columns), Vec::from_iter(streams)))?.extract()?;
     let treatment = |stated: Treatment| {
-        let named = |name: String| {
-            Dtype::named(&name)
-                .ok_or_else(|| ConfigError::new_err(format!("no column can be {name}")))
-        };
         let fills =
             stated.fills.into_iter().filter_map(|(n, fill)| Some((Dtype::named(&n)?, fill)));
         let ragged = match stated.multiple {
             0 => stated.is_concatenated.then_some(Ragged::Concat),
             multiple => Some(Ragged::Pad { multiple }),
         };
-        let (dtype, fills) = (stated.dtype.map(named).transpose()?, fills.collect());
+        let (dtype, fills) =
+            (stated.dtype.as_deref().map(dtype_named).transpose()?, fills.collect());
         Ok((stated.column, projection::Treatment { dtype, ragged, fills }))
     };
     let treatments = treatments.into_iter().map(treatment).collect::<PyResult<_>>()?;
-    let grouping = grouping.map(|Grouping { column, is_packed, tokens, extra }| match is_packed {
-        true => (Rule::Pack { row_len: tokens, overlap: extra }, column),
-        false => (Rule::Budget { max_tokens: tokens, multiple: extra }, column),
-    });
+    let grouping =
+        grouping.map(|Grouping { column, is_packed, tokens, extra, drops_rest }| match is_packed {
+            true => (Rule::Pack { row_len: tokens, overlap: extra, drops_rest }, column),
+            false => (Rule::Budget { max_tokens: tokens, multiple: extra }, column),
+        });
     Projection::new(schemas, columns.as_deref(), &treatments, grouping).or_raise()
 }

@@ -1,7 +1,10 @@
 //! A dataset's native half.
 
+use std::cell::Cell;
 use std::ffi::{CString, OsString};
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyUserWarning;
@@ -9,10 +12,11 @@ use pyo3::prelude::*;
 use shmstream_core::catalog::{Catalog, pick_among};
 use shmstream_core::dataset::Dataset;
 use shmstream_core::feed::Output;
+use shmstream_core::format::Progress;
 use shmstream_core::order::{Grouping, Pick};
 use shmstream_core::ring::Ring;
 use shmstream_core::source::SourceFile;
-use shmstream_core::{ErrorKind, Result};
+use shmstream_core::{ErrorKind, Result, parallel};
 
 use crate::byte_strings::PendingBytes;
 use crate::convert::{Batch, Converter};
@@ -24,13 +28,13 @@ use crate::regions::job_settings;
 use crate::sources::{Place, StampFields, stamp_fields};
 
 const MAX_THREADS: usize = 16;
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// For a sample whose cached file is lost.
 const MAX_READS: usize = 3;
 
 /// The fields of `shmstream._shards.Shards`.
 #[derive(FromPyObject)]
 struct Options {
-    validate_hash: Option<String>,
     sample_info: bool,
     cache_limit: Option<u64>,
 }
@@ -51,14 +55,28 @@ impl Reader {
         decoder_for: &Bound<PyAny>,
         to_tensor: Py<PyAny>,
         collate: Py<PyAny>,
+        on_progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let Options { validate_hash, sample_info, cache_limit } = options;
-        let hash = validate_hash.as_deref().map(str::parse).transpose().or_raise()?;
-        let places: Vec<_> = places.into_iter().map(Into::into).collect();
+        let Options { sample_info, cache_limit } = options;
+        let places = places.into_iter().map(TryInto::try_into).collect::<PyResult<Vec<_>>>()?;
+        let raised = OnceLock::new();
         let catalog = interruptibly(resolve.py(), |interrupt| {
-            Catalog::open(&places, hash, cache_limit, interrupt)
-        })?;
-        let projection = project(&catalog.schemas, resolve)?;
+            let (progress, shown) = (Progress::default(), Cell::new(Instant::now()));
+            let showing = || {
+                if shown.get().elapsed() > PROGRESS_INTERVAL {
+                    shown.set(Instant::now());
+                    let counts = (progress.done.load(Relaxed), progress.total.load(Relaxed));
+                    // It may be where Ctrl-C arrives.
+                    let _ = Python::attach(|py| {
+                        on_progress.call1(py, counts).map_err(|e| raised.set(e))
+                    });
+                }
+                raised.get().is_some() || interrupt()
+            };
+            Catalog::open(&places, cache_limit, &progress, &showing)
+        });
+        let catalog = raised.into_inner().map_or(catalog, Err)?;
+        let projection = project(&catalog, resolve)?;
         let dataset = Dataset::new(catalog, projection);
         let converter =
             Arc::new(Converter::new(&dataset, sample_info, decoder_for, to_tensor, collate)?);
@@ -99,14 +117,41 @@ impl Reader {
 
     /// Each column's name and encoding, for each different schema.
     fn schemas(&self) -> Vec<Vec<(&str, &str)>> {
-        let schemas = self.dataset.catalog.schemas.iter();
+        let schemas = self.dataset.catalog.streams.iter().flat_map(|s| &s.listing.schemas);
         schemas.map(|schema| schema.iter().map(|c| (&*c.name, &*c.encoding)).collect()).collect()
     }
 
     /// Of a shard of the first stream: its file's name and size, and whether it has a hash.
     fn stored_file(&self, shard: usize) -> (&str, u64, bool) {
-        let file = self.dataset.catalog.streams[0].listing.shard(shard).stored();
-        (file.name, file.bytes, file.hash.is_some())
+        let info = self.dataset.catalog.streams[0].listing.shard(shard);
+        let (file, part) = (info.stored(), info.part.filter(|_| info.compressed.is_none()));
+        (file.name, part.map_or(file.bytes, |part| part.stored_bytes), file.hash.is_some())
+    }
+
+    fn shard_count(&self, stream: usize) -> usize {
+        self.dataset.catalog.streams[stream].listing.shard_count()
+    }
+
+    /// Where the stream's files were found.
+    fn root(&self, stream: usize) -> &std::ffi::OsStr {
+        self.dataset.catalog.streams[stream].origin.source.root().as_os_str()
+    }
+
+    fn format(&self, stream: usize) -> &str {
+        self.dataset.catalog.streams[stream].listing.format.name()
+    }
+
+    fn classes(&self, stream: usize) -> &[String] {
+        &self.dataset.catalog.streams[stream].listing.classes
+    }
+
+    fn stored_lengths<'py>(
+        &self,
+        py: Python<'py>,
+        stream: usize,
+    ) -> PyResult<Option<Bound<'py, PyArray1<u32>>>> {
+        let lengths = interruptibly(py, |stop| self.dataset.catalog.lengths(stream, stop))?;
+        Ok(lengths.map(|lengths| PyArray1::from_vec(py, lengths)))
     }
 
     fn verify(&self, py: Python, shard: u32) -> PyResult<()> {
@@ -246,8 +291,7 @@ impl Reader {
             PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
         }
         let ring = py.detach(|| {
-            let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-            let cpus = (cpus / (ranks * share.workers) as usize).clamp(1, MAX_THREADS);
+            let cpus = (parallel::cpus() / (ranks * share.workers) as usize).clamp(1, MAX_THREADS);
             Ring::start(feed, cpus, depth)
         });
         Ok(Pass::new(self.converter.clone(), output, ring.or_raise()?))

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use shmstream_core::format::Options;
 use shmstream_core::origin::{self, Stamp};
 use shmstream_core::source::remote::{Endpoint, Remote, Service};
 use shmstream_core::source::{Directory, Source, SourceFile};
 
-use crate::errors::{ConfigError, interruptibly};
+use crate::errors::{ConfigError, OrRaise, interruptibly};
+use crate::projection::dtype_named;
 
 type Pairs = Vec<(String, String)>;
 pub type StampFields = (u64, u64, i64, i64, u64);
@@ -63,7 +65,12 @@ impl Bucket {
     }
 
     fn list(&self, py: Python) -> PyResult<Vec<String>> {
-        interruptibly(py, |interrupt| self.0.list(interrupt))
+        let found = interruptibly(py, |interrupt| self.0.list(&|_| true, interrupt))?;
+        Ok(found.into_iter().map(|file| file.name).collect())
+    }
+
+    fn size(&self, py: Python, name: &str) -> PyResult<u64> {
+        interruptibly(py, |interrupt| Ok(self.0.find(&[name], interrupt).remove(0)?.bytes))
     }
 
     fn read(&self, py: Python, name: &str) -> PyResult<Vec<u8>> {
@@ -87,19 +94,58 @@ enum Root {
     Directory(PathBuf),
 }
 
-#[derive(FromPyObject)]
-pub struct Place(Root, Option<(PathBuf, PathBuf)>, Option<StampFields>);
-
-impl From<Place> for origin::Place {
-    fn from(Place(root, local, stamp): Place) -> Self {
-        let source: Arc<dyn Source> = match root {
+impl From<Root> for Arc<dyn Source> {
+    fn from(root: Root) -> Self {
+        match root {
             Root::Bucket(Bucket(remote)) => remote,
             Root::Directory(path) => Arc::new(Directory(path)),
+        }
+    }
+}
+
+/// The fields of `shmstream._files.Files`.
+#[derive(FromPyObject)]
+struct Files {
+    patterns: Vec<String>,
+    are_globs: bool,
+    names: Option<Vec<String>>,
+    format: Option<String>,
+    block_size: Option<u64>,
+    dtype: Option<String>,
+    decodes: bool,
+    validate_hash: Option<String>,
+    is_tolerant: bool,
+}
+
+#[derive(FromPyObject)]
+pub struct Place(
+    Root,
+    Option<(String, Root)>,
+    Files,
+    Option<(PathBuf, PathBuf)>,
+    Option<StampFields>,
+);
+
+impl TryFrom<Place> for origin::Place {
+    type Error = PyErr;
+
+    fn try_from(Place(root, split, files, local, stamp): Place) -> PyResult<Self> {
+        let options = Options {
+            patterns: files.patterns,
+            are_globs: files.are_globs,
+            names: files.names,
+            split: split.map(|(name, parent)| (name, parent.into())),
+            format: files.format,
+            block_len: files.block_size,
+            dtype: files.dtype.as_deref().map(dtype_named).transpose()?,
+            decodes: files.decodes,
+            hash: files.validate_hash.as_deref().map(str::parse).transpose().or_raise()?,
+            is_tolerant: files.is_tolerant,
         };
         let stamp = stamp.map(|(index_hash, index_write_tag, index_modified, built, nonce)| {
             Stamp { index_hash, index_write_tag, index_modified, built, nonce }
         });
-        Self { source, local, stamp }
+        Ok(Self { source: root.into(), local, stamp, options })
     }
 }
 

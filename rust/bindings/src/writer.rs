@@ -118,7 +118,7 @@ pub fn describe_column(name: &str, encoding: &str) -> PyResult<ColumnType> {
         Kind::Scalar(dtype) => (false, Some(dtype), None),
         Kind::FixedArray(array) => (true, Some(array.dtype), Some(array.shape.to_vec())),
         Kind::Array(dtype) => (true, dtype, None),
-        Kind::Text | Kind::Bytes | Kind::Encoded => (false, None, None),
+        _ => (false, None, None),
     };
     Ok(ColumnType { is_array, size: column.fixed_bytes, dtype: dtype.map(Dtype::name), shape })
 }

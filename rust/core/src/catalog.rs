@@ -1,19 +1,19 @@
 //! The shards of all of a dataset's streams, numbered as one list.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::cache::Cache;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::format::mds::Mds;
-use crate::format::{FileInfo, Format, Listing, ShardInfo};
-use crate::hash::Algorithm;
+use crate::format::{FileInfo, Layout, Listing, Progress, ShardInfo, Task, layout};
 use crate::order::{Pick, Selection};
 use crate::origin::{Origin, Place, Staging, Stored};
 use crate::parallel;
+use crate::projection::Projection;
 use crate::schema::Schema;
+use crate::source::Source;
 
 /// Keeps the products in the order's arithmetic within their types.
 const MAX_SAMPLES: u64 = 1 << 52;
@@ -26,10 +26,11 @@ const TABLES_AT_ONCE: usize = 256;
 const LEAST_CACHED_SHARDS: u64 = 2;
 
 pub struct Catalog {
+    /// As they are in shards that are ready to read.
     pub schemas: Vec<Schema>,
+    /// For each schema.
+    pub layouts: Vec<Layout>,
     pub streams: Vec<Stream>,
-    /// Whether an uncompressed shard is hashed before use. A compressed one always is.
-    pub hashes_raw_files: bool,
     /// If a stream is staged.
     pub cache: Option<Cache>,
     samples: u64,
@@ -37,7 +38,6 @@ pub struct Catalog {
 
 pub struct Stream {
     pub origin: Origin,
-    format: &'static dyn Format,
     pub listing: Listing,
     pub whole: Arc<Selection>,
     first_id: u64,
@@ -46,6 +46,11 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// Whether each sample is read from its own file, when it is needed.
+    pub fn is_read_singly(&self) -> bool {
+        self.listing.format.has_file_per_sample() && self.origin.staging == Staging::Never
+    }
+
     pub fn mean_sample_bytes(&self) -> u64 {
         self.listing.raw_bytes.div_ceil(self.whole.samples().max(1))
     }
@@ -54,52 +59,49 @@ impl Stream {
 impl Catalog {
     pub fn open(
         places: &[Place],
-        validate_hash: Option<Algorithm>,
         cache_limit_bytes: Option<u64>,
+        progress: &Progress,
         interrupt: Interrupt,
     ) -> Result<Self> {
         let (mut staged, mut roots) = (Vec::new(), Vec::new());
         for place in places {
             let (staging, root) = place.staging()?;
             staged.push((place, staging));
-            roots.extend(root.map(|root| (place.source.identity(), root)));
+            let sources =
+                place.options.split.iter().map(|(_, parent)| parent).chain([&place.source]);
+            roots.extend(sources.filter_map(|source| Some((source.identity(), root.clone()?))));
         }
         let cache = (!roots.is_empty()).then(|| Cache::new(roots, cache_limit_bytes));
-        let format = &Mds;
-        let is_remote = |(place, _): &(&Place, _)| !place.source.is_mounted();
-        let opened =
-            parallel::map(&staged, is_remote, interrupt, |&(place, staging), interrupt| {
-                let (name, cache) = (format.index_name(), cache.as_ref());
-                let path = place.source.root().join(name);
-                Origin::open(place, staging, cache, name, interrupt, |text| {
-                    format.list(&path, text, validate_hash)
-                })
-            })?;
+        let threads = threads_for(places.iter().map(|place| &place.source));
+        let opened = parallel::map(&staged, threads, interrupt, |&(place, staging), interrupt| {
+            Origin::open(place, staging, cache.as_ref(), progress, interrupt)
+        })?;
 
-        let (mut schemas, mut streams) = (Vec::new(), Vec::new());
+        let (mut schemas, mut layouts, mut streams) = (Vec::new(), Vec::new(), Vec::new());
         let (mut first_id, mut first_shard) = (0, 0);
-        for (origin, mut listing) in opened {
+        for (origin, listing) in opened {
             let whole = Arc::new(Selection::whole(first_shard, listing.sizes()));
             let first_schema = schemas.len() as u32;
-            schemas.append(&mut listing.schemas);
+            schemas.extend_from_slice(&listing.schemas);
+            layouts.extend_from_slice(&listing.layouts);
             let next = (first_id + whole.samples(), first_shard + listing.shard_count() as u32);
             if next.0 > MAX_SAMPLES {
                 return Err(Error::config("a dataset can have at most 2^52 samples"));
             }
-            streams.push(Stream {
-                origin,
-                format,
-                listing,
-                whole,
-                first_id,
-                first_shard,
-                first_schema,
-            });
+            streams.push(Stream { origin, listing, whole, first_id, first_shard, first_schema });
             (first_id, first_shard) = next;
         }
-        let hashes_raw_files = validate_hash.is_some();
-        let catalog = Self { schemas, streams, hashes_raw_files, cache, samples: first_id };
+        let catalog = Self { schemas, layouts, streams, cache, samples: first_id };
         catalog.check_cache_room().map(|()| catalog)
+    }
+
+    /// Leaves the columns that are not read out of the shards that are rewritten as records.
+    pub fn narrow(&mut self, projection: &mut Projection) {
+        let schemas = self.schemas.iter_mut().zip(&mut projection.layouts).zip(&self.layouts);
+        for ((schema, selected), _) in schemas.filter(|(_, layout)| **layout == Layout::Records) {
+            *schema = selected.iter().map(|each| schema[each.column].clone()).collect();
+            selected.iter_mut().enumerate().for_each(|(at, each)| each.column = at);
+        }
     }
 
     fn check_cache_room(&self) -> Result<()> {
@@ -116,15 +118,15 @@ impl Catalog {
     }
 
     pub fn mean_sample_bytes(&self) -> u64 {
-        let bytes: u64 = self.streams.iter().map(|stream| stream.listing.raw_bytes).sum();
+        let bytes: u64 =
+            self.streams.iter().map(|stream| stream.listing.raw_bytes).fold(0, u64::saturating_add);
         bytes.div_ceil(self.samples.max(1)).max(1)
     }
 
     /// Whether any shard may go to the job's pool.
     pub fn needs_pool(&self) -> bool {
-        self.streams
-            .iter()
-            .any(|s| s.listing.has_compression && s.origin.staging != Staging::Always)
+        let is_pooled = |s: &Stream| s.origin.staging != Staging::Always && !s.is_read_singly();
+        self.streams.iter().any(|s| s.listing.needs_decoding && is_pooled(s))
     }
 
     pub fn shard(&self, number: u32) -> ShardInfo<'_> {
@@ -150,8 +152,55 @@ impl Catalog {
         error.during(format_args!("cannot read sample {id} (number {index} in its shard)"))
     }
 
-    pub fn format_of(&self, shard: u32) -> &'static dyn Format {
-        self.stream_of(shard).format
+    /// The error for a flaw in a sample of the shard that is stored at `path`.
+    pub fn flawed(&self, pick: Pick, path: &Path, flaw: &str) -> Error {
+        let Stream { listing, origin, .. } = self.stream_of(pick.shard);
+        match self.shard(pick.shard).part {
+            Some(part) if listing.format.has_file_per_sample() => {
+                let (name, _) = listing.file(part.files.start + pick.index);
+                Error::corrupt(&origin.source.root().join(name), flaw)
+            }
+            Some(part) if listing.format.has_rows() => {
+                let row = part.first + u64::from(pick.index);
+                Error::corrupt(path, format_args!("row {row}: {flaw}"))
+            }
+            _ => Error::corrupt(path, flaw),
+        }
+    }
+
+    /// `None` unless the shard is a part.
+    pub fn task<'a>(
+        &'a self,
+        number: u32,
+        stored: &'a Stored,
+        interrupt: Interrupt<'a>,
+    ) -> Option<Task<'a>> {
+        let Stream { listing, first_shard, .. } = self.stream_of(number);
+        let info = listing.shard((number - first_shard) as usize);
+        let (Stored { file, is_compressed }, part) = (stored, info.part?);
+        let schema = &self.schemas[self.shard(number).schema as usize];
+        let is_compressed = *is_compressed;
+        Some(Task { listing, info, part, file, is_compressed, schema, chosen: None, interrupt })
+    }
+
+    /// The length of each of a stream's arrays, if its format stores them apart.
+    pub fn lengths(&self, stream: usize, interrupt: Interrupt) -> Result<Option<Vec<u32>>> {
+        let Stream { listing, first_shard, origin, .. } = &self.streams[stream];
+        let numbers = Vec::from_iter(*first_shard..first_shard + listing.shard_count() as u32);
+        let lengths = |&number: &u32, interrupt: Interrupt| {
+            let stored = self.find_all(&[number], true, interrupt).remove(0)?;
+            self.task(number, &stored, interrupt)
+                .map_or(Ok(None), |task| listing.format.lengths(&task))
+        };
+        // Most formats have none, which the first shard shows.
+        let first = numbers.first().filter(|&&number| self.shard(number).part.is_some());
+        if first.map_or(Ok(None), |number| lengths(number, interrupt))?.is_none() {
+            return Ok(None);
+        }
+        let threads = if origin.source.is_mounted() { 1 } else { parallel::REQUESTS };
+        let all: Option<Vec<_>> =
+            parallel::map(&numbers, threads, interrupt, lengths)?.into_iter().collect();
+        Ok(all.map(|shards| shards.concat()))
     }
 
     pub fn path_of(&self, shard: u32, file: FileInfo) -> PathBuf {
@@ -170,8 +219,9 @@ impl Catalog {
         interrupt: Interrupt,
     ) -> Vec<Result<Stored>> {
         let shards: Vec<_> = numbers.iter().map(|&number| (number, self.shard(number))).collect();
-        let origin = numbers.first().map(|&number| self.origin_of(number));
-        origin.map(|origin| origin.find_all(&shards, will_hash, interrupt)).unwrap_or_default()
+        let stream = numbers.first().map(|&number| self.stream_of(number));
+        let find = |s: &Stream| s.origin.find_all(&shards, &s.listing, will_hash, interrupt);
+        stream.map(find).unwrap_or_default()
     }
 
     /// A hash of a little of a stream's stored bytes: two datasets can have the same index.
@@ -199,10 +249,11 @@ impl Catalog {
     /// The stored size of each of a stream's samples, from the shards' tables alone. `None` unless
     /// the shards are uncompressed and alike.
     pub fn record_sizes(&self, stream: usize, interrupt: Interrupt) -> Result<Option<Vec<u32>>> {
-        let Stream { listing, first_shard, origin, format, .. } = &self.streams[stream];
+        let Stream { listing, first_shard, origin, .. } = &self.streams[stream];
         let numbers = Vec::from_iter(*first_shard..first_shard + listing.shard_count() as u32);
         let is_alike = |&n: &u32| self.shard(n).schema == self.shard(*first_shard).schema;
-        if listing.has_compression || !numbers.iter().all(is_alike) {
+        let has_table = |&n: &u32| self.shard(n).has_open_table();
+        if !numbers.iter().all(|n| has_table(n) && is_alike(n)) {
             return Ok(None);
         }
         let mut sizes = Vec::new();
@@ -213,14 +264,14 @@ impl Catalog {
                 return Ok(None);
             }
             let infos = numbers.iter().map(|&number| self.shard(number)).zip(&found);
-            let table = |samples: u32| 0..format.pointer(samples - 1).end;
+            let table = |samples: u32| 0..layout::pointer(samples - 1).end;
             let ranges: Vec<_> = infos.clone().map(|(i, s)| (&s.file, table(i.samples))).collect();
             for (table, (info, stored)) in
                 origin.source.read_ranges(&ranges, interrupt)?.iter().zip(infos)
             {
-                for pointer in (0..info.samples).map(|index| format.pointer(index)) {
+                for pointer in (0..info.samples).map(layout::pointer) {
                     let pointer = &table[pointer.start as usize..pointer.end as usize];
-                    let record = format.follow(pointer, info.samples, info.raw.bytes as usize);
+                    let record = layout::follow(pointer, info.samples, info.raw.bytes as usize);
                     sizes.push(
                         record.map_err(|flaw| Error::corrupt(&stored.file.path, flaw))?.len()
                             as u32,
@@ -233,20 +284,25 @@ impl Catalog {
 
     /// Checks that every index is still the one that the dataset was built on.
     pub fn check_unchanged(&self, interrupt: Interrupt) -> Result<()> {
-        let is_remote = |stream: &Stream| !stream.origin.source.is_mounted();
+        let threads = threads_for(self.streams.iter().map(|stream| &stream.origin.source));
         let check = |stream: &Stream, interrupt: Interrupt| {
             stream.origin.check_unchanged(stream.listing.lacks_hashes, interrupt)
         };
-        parallel::map(&self.streams, is_remote, interrupt, check).map(drop)
+        parallel::map(&self.streams, threads, interrupt, check).map(drop)
     }
 
     pub fn stream_number(&self, shard: u32) -> usize {
         self.streams.partition_point(|stream| stream.first_shard <= shard) - 1
     }
 
-    fn stream_of(&self, shard: u32) -> &Stream {
+    pub fn stream_of(&self, shard: u32) -> &Stream {
         &self.streams[self.stream_number(shard)]
     }
+}
+
+/// To overlap the round trips.
+fn threads_for<'a>(sources: impl Iterator<Item = &'a Arc<dyn Source>>) -> usize {
+    sources.filter(|source| !source.is_mounted()).count().min(parallel::REQUESTS)
 }
 
 /// The sample at `place` among those of all the selections. A negative one counts from the end.

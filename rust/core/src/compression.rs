@@ -56,13 +56,61 @@ impl FromStr for Compression {
     }
 }
 
+/// The endings of compressed files that other programs write. xz is known only to be refused.
+const ENDINGS: [(&str, Option<Family>); 7] = [
+    (".gz", Some(Family::Gzip)),
+    (".gzip", Some(Family::Gzip)),
+    (".zst", Some(Family::Zstd)),
+    (".zstd", Some(Family::Zstd)),
+    (".bz2", Some(Family::Bzip2)),
+    (".br", Some(Family::Brotli)),
+    (".xz", None),
+];
+
 impl Compression {
+    /// A name in lower case, without such an ending.
+    pub fn stem(name: &str) -> &str {
+        ENDINGS.iter().find_map(|(ending, _)| name.strip_suffix(ending)).unwrap_or(name)
+    }
+
+    pub fn of_name(name: &str) -> Result<Option<Self>> {
+        let lower = name.to_lowercase();
+        match ENDINGS.iter().find(|(ending, _)| lower.ends_with(ending)) {
+            Some((_, None)) => Err(Error::config(format_args!(
+                "{name} is compressed with xz, which cannot be read: use zstd, gzip or bzip2"
+            ))),
+            found => {
+                Ok(found.and_then(|(_, family)| *family).map(|family| Self { family, level: 0 }))
+            }
+        }
+    }
+
+    /// Going by a file's first bytes.
+    pub fn of_content(head: &[u8]) -> Option<Self> {
+        let family = match head {
+            [0x1f, 0x8b, 8, ..] => Family::Gzip,
+            [0x28, 0xb5, 0x2f, 0xfd, ..] => Family::Zstd,
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Family::Bzip2,
+            _ => return None,
+        };
+        Some(Self { family, level: 0 })
+    }
+
+    pub fn is_zstd(self) -> bool {
+        self.family == Family::Zstd
+    }
+
     pub fn decoder<'a>(self, mut input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
         Ok(match self.family {
             Family::Brotli => Box::new(brotli::Decompressor::new(input, BROTLI_BUFFER_BYTES)),
             Family::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
             Family::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
-            Family::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+            Family::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(input)?;
+                // Large text dumps are written with `--long=31`.
+                decoder.window_log_max(31)?;
+                Box::new(decoder)
+            }
             // One raw block, which cannot be decoded in pieces.
             Family::Snappy => {
                 let mut block = Vec::new();

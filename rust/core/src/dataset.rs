@@ -6,13 +6,14 @@ use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::feed::{Feed, Output};
+use crate::format::layout;
 use crate::order::{Order, Pick, Plan, Room, Settings, Share};
 use crate::origin::Staging;
 use crate::pool::JobSettings;
 use crate::projection::Projection;
 use crate::region::Region;
 use crate::schema;
-use crate::shard::Shard;
+use crate::shard::{Choice, Shard};
 use crate::store::Store;
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;
@@ -42,7 +43,8 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    pub fn new(catalog: Catalog, projection: Projection) -> Self {
+    pub fn new(mut catalog: Catalog, mut projection: Projection) -> Self {
+        catalog.narrow(&mut projection);
         Self { catalog: catalog.into(), projection: projection.into(), store: PerProcess::new() }
     }
 
@@ -105,7 +107,14 @@ impl Dataset {
 
     /// Locates one sample, and loads its shard if need be.
     pub fn load(&self, pick: Pick, interrupt: Interrupt) -> Result<Rows> {
-        let shard = self.store()?.shard_of(pick, interrupt);
+        let store = self.store()?;
+        let shard = match self.catalog.stream_of(pick.shard).is_read_singly() {
+            true => store
+                .loader
+                .read_singly(pick.shard, &Choice::new([pick.index]), interrupt)
+                .map(Arc::new),
+            false => store.shard_of(pick, interrupt),
+        };
         shard.map(|shard| one_row(pick, shard)).map_err(|error| self.catalog.blame(pick, error))
     }
 
@@ -116,16 +125,18 @@ impl Dataset {
         for index in 0..self.catalog.shard(number).samples {
             values.clear();
             let checked = shard.record(index).and_then(|record| {
-                shard.format.split(&shard.bytes, record, schema, &mut values)?;
+                shard.layout.split(&shard.bytes, record, schema, &mut values)?;
                 schema.iter().zip(&mut values).try_for_each(|(column, value)| match column.kind {
-                    schema::Kind::Array(dtype) => {
-                        shard.format.array(&shard.bytes, value, dtype).map(drop)
+                    schema::Kind::Array(_) if !value.is_tagged => {
+                        layout::array(&shard.bytes, &mut value.span, column).map(drop)
                     }
                     _ => Ok(()),
                 })
             });
             let pick = Pick { shard: number, index };
-            checked.map_err(|flaw| self.catalog.blame(pick, Error::corrupt(&shard.path, flaw)))?;
+            checked.map_err(|flaw| {
+                self.catalog.blame(pick, self.catalog.flawed(pick, &shard.path, &flaw))
+            })?;
         }
         Ok(())
     }

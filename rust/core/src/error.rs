@@ -9,6 +9,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Polled during long work. Returning `true` abandons that work with [`Kind::Interrupted`].
 pub type Interrupt<'a> = &'a dyn Fn() -> bool;
 
+/// How often a thread that waits polls its [`Interrupt`].
+pub const INTERRUPT_INTERVAL: std::time::Duration = std::time::Duration::from_millis(50);
+
 /// What went wrong, as far as a caller would handle it differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -17,7 +17,7 @@ pub mod hash;
 mod loader;
 pub mod order;
 pub mod origin;
-mod parallel;
+pub mod parallel;
 pub mod pool;
 pub mod projection;
 pub mod region;
@@ -29,4 +29,4 @@ mod store;
 pub mod sys;
 pub mod workshop;
 
-pub use error::{Error, Interrupt, Kind as ErrorKind, Result};
+pub use error::{Error, INTERRUPT_INTERVAL, Interrupt, Kind as ErrorKind, Result};

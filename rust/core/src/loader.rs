@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::cache::{Cache, Name};
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
+use crate::format::{Part, Records, Task};
 use crate::origin::{Staging, Stored};
 use crate::pool::{JobSettings, Key, Outcome, Pool, Sink};
 use crate::shard::{Choice, Residence, Shard};
@@ -141,14 +142,18 @@ impl Loader {
     ) -> Result<Outcome<Shard>> {
         let Stored { file, is_compressed } = self.find(want, interrupt)?;
         let shard = |bytes, residence| self.shard(want, file, bytes, residence);
-        if !is_compressed {
-            if self.catalog.hashes_raw_files {
+        let info = self.catalog.shard(want.number);
+        let is_rewritten = info.part.is_some_and(Part::is_rewritten);
+        if !is_compressed && !is_rewritten {
+            if self.catalog.origin_of(want.number).hashes_raw_files {
                 self.verify(want.number, file, interrupt)?;
             }
-            return shard(file.map()?, Residence::Source).map(Outcome::Got);
+            let span = info.part.map_or(file.whole(), |part| part.span.clone());
+            return shard(file.map(span)?, Residence::Source).map(Outcome::Got);
         }
-        let key = Key { hash: file.identity(), bytes: self.catalog.shard(want.number).raw.bytes };
-        self.check_not_damaged(file)?;
+        let hash = self.identity(want.number, file);
+        let key = Key { hash, bytes: info.raw.bytes, is_estimate: is_rewritten };
+        self.check_not_damaged(want.number, file)?;
         let pooled = match effort {
             Effort::OnlyIfPooled => self.pool.open(key).map_or(Outcome::Later, Outcome::Got),
             _ => self.pool.open_or_fill(key, |sink| self.decode(want, interrupt, sink))?,
@@ -166,7 +171,9 @@ impl Loader {
         if let Some(file) =
             self.mirrored(*number).filter(|f| self.verify(*number, f, interrupt).is_ok())
         {
-            return self.shard(want, &file, file.map()?, Residence::Source).map(Outcome::Got);
+            return self
+                .shard(want, &file, file.map(file.whole())?, Residence::Source)
+                .map(Outcome::Got);
         }
         let (name, info) = (self.cache_name(want, interrupt)?, self.catalog.shard(*number));
         let sample_bytes = info.raw.bytes.div_ceil(info.samples.into());
@@ -202,6 +209,8 @@ impl Loader {
         let (origin, info) = (self.catalog.origin_of(want.number), self.catalog.shard(want.number));
         let content = match info.stored().hash {
             Some((algorithm, hex)) => format!("{} {hex}", algorithm.name()),
+            // The part's own tag does.
+            None if info.part.is_some_and(|part| !part.files.is_empty()) => String::new(),
             None => {
                 let version = &self.find(want, interrupt)?.file.version;
                 format!("{} {}", version.tag, u64::from(version.is_vague) * origin.stamp.nonce)
@@ -209,14 +218,51 @@ impl Loader {
         };
         let choice = want.choice.as_ref().map(|choice| choice.id);
         let text = format!("{content} {} {choice:?} {}", info.raw.bytes, info.stored().name);
-        Ok(Name { place: origin.source.identity(), key: xxh3_128(text.as_bytes()) })
+        let key = xxh3_128(text.as_bytes()) ^ self.recipe(want.number);
+        Ok(Name { place: origin.source.identity(), key })
+    }
+
+    /// Names what the shard is made of, and how.
+    fn identity(&self, number: u32, file: &SourceFile) -> u128 {
+        file.identity() ^ self.recipe(number)
+    }
+
+    /// Tells apart the shards that can be made of one file.
+    fn recipe(&self, number: u32) -> u128 {
+        let info = self.catalog.shard(number);
+        info.part.map_or(0, |Part { span, first, tag, .. }| {
+            let (schema, version) =
+                (&self.catalog.schemas[info.schema as usize], env!("CARGO_PKG_VERSION"));
+            xxh3_128(format!("{version} {span:?} {first} {tag} {schema:?}").as_bytes())
+        })
+    }
+
+    /// An extract of samples that are each a file.
+    pub fn read_singly(&self, number: u32, choice: &Choice, interrupt: Interrupt) -> Result<Shard> {
+        let mut bytes = Vec::new();
+        let stored = self.catalog.find_all(&[number], true, interrupt).remove(0)?;
+        let task = self.catalog.task(number, &stored, interrupt).expect("such a shard is a part");
+        let mut append = |piece: &[u8]| {
+            bytes.extend_from_slice(piece);
+            Ok(())
+        };
+        let mut out = Records::new(task.schema.len(), &mut append);
+        task.listing.format.rewrite(&Task { chosen: Some(&choice.indices), ..task }, &mut out)?;
+        let ends = out.into_ends()?;
+        let size = bytes.len() as u64;
+        let bytes = choice
+            .pack(bytes, &ends)
+            .ok_or_else(|| Error::out_of_memory(size, "a batch's files"))?
+            .into();
+        Shard::new(&self.catalog, number, None, bytes, Residence::Private, Some(choice))
     }
 
     /// The user's own copy of a shard, if the index has a hash to check it by.
     fn mirrored(&self, number: u32) -> Option<SourceFile> {
         let (mirror, raw) =
             (&self.catalog.origin_of(number).mirror, self.catalog.shard(number).raw);
-        let mirror = mirror.as_ref().filter(|_| raw.hash.is_some())?;
+        let is_file = self.catalog.shard(number).part.is_none();
+        let mirror = mirror.as_ref().filter(|_| raw.hash.is_some() && is_file)?;
         SourceFile::find(mirror, raw.name, &|| false).and_then(|file| file.listed_as(raw)).ok()
     }
 
@@ -243,26 +289,30 @@ impl Loader {
 
     /// A download that may do better next time fails as [`Kind::Lost`].
     fn decode(&self, want: &Want, interrupt: Interrupt, sink: Sink) -> Result<()> {
-        let Stored { file, is_compressed } = self.find(want, interrupt)?;
-        self.check_not_damaged(file)?;
+        let stored @ Stored { file, is_compressed } = self.find(want, interrupt)?;
+        self.check_not_damaged(want.number, file)?;
         let info = self.catalog.shard(want.number);
-        let (compression, listed) = match info.compressed {
-            Some((compression, listed)) if *is_compressed => (Some(compression), listed),
-            _ => (None, info.raw),
+        let decoded = match (self.catalog.task(want.number, stored, interrupt), info.compressed) {
+            (Some(task), _) => task.run(sink),
+            (None, Some((compression, listed))) if *is_compressed => {
+                file.decode(listed, Some(compression), info.raw.bytes, interrupt, sink)
+            }
+            (None, _) => file.decode(info.raw, None, info.raw.bytes, interrupt, sink),
         };
-        match file.decode(listed, compression, info.raw.bytes, interrupt, sink) {
+        match decoded {
             Err(error) if error.kind == Kind::Corrupt => {
-                locked(&self.damaged).entry(file.identity()).or_insert((0, error)).0 += 1;
-                self.check_not_damaged(file)?;
+                let identity = self.identity(want.number, file);
+                locked(&self.damaged).entry(identity).or_insert((0, error)).0 += 1;
+                self.check_not_damaged(want.number, file)?;
                 Err(Error::new(Kind::Lost, "the download was damaged"))
             }
             decoded => decoded,
         }
     }
 
-    fn check_not_damaged(&self, file: &SourceFile) -> Result<()> {
+    fn check_not_damaged(&self, number: u32, file: &SourceFile) -> Result<()> {
         let most = if file.source.is_mounted() { 1 } else { MAX_DOWNLOADS };
-        match locked(&self.damaged).get(&file.identity()) {
+        match locked(&self.damaged).get(&self.identity(number, file)) {
             Some((times, error)) if *times >= most => Err(error.clone()),
             _ => Ok(()),
         }

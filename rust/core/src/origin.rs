@@ -3,13 +3,12 @@
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use crate::cache::{Cache, Name, Root};
+use crate::cache::{self, Cache, Name, Root};
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::format::{FileInfo, ShardInfo};
+use crate::format::{self, FileInfo, Listing, Opening, Options, Progress, ShardInfo};
 use crate::pool::Outcome;
 use crate::region::roots;
 use crate::source::{Directory, Source, SourceFile, Version};
@@ -19,7 +18,7 @@ use crate::sys::{SECOND, locked, nonce};
 const MAX_INDEX_BYTES: u64 = 2 << 30;
 /// A file server stamps files by its own clock, which it does not tell.
 const CLOCK_MARGIN: i64 = 60 * SECOND;
-const INDEX_POLL: Duration = Duration::from_millis(5);
+const INDEX_NAME: &str = "index.json";
 
 /// What the user says of a stream.
 pub struct Place {
@@ -28,6 +27,7 @@ pub struct Place {
     pub local: Option<(PathBuf, PathBuf)>,
     /// From the process that built the dataset.
     pub stamp: Option<Stamp>,
+    pub options: Options,
 }
 
 /// Which version of a stream a dataset was built on.
@@ -75,46 +75,83 @@ pub struct Origin {
     /// Where the user may have put a copy of the shards.
     pub mirror: Option<Arc<dyn Source>>,
     pub stamp: Stamp,
-    index: SourceFile,
+    /// Whether an uncompressed shard is hashed before use. A compressed one always is.
+    pub hashes_raw_files: bool,
+    index: Option<SourceFile>,
+    /// Without an index, of the files' names and versions.
     index_hash: u64,
     /// Of each guarded shard, when this process first saw it.
     write_tags: PerProcess<Mutex<FxHashMap<u32, u64>>>,
 }
 
 impl Origin {
-    /// Also gives what `parse` makes of the index.
-    pub fn open<T>(
+    pub fn open(
         place: &Place,
         staging: Staging,
         cache: Option<&Cache>,
-        index_name: &str,
+        progress: &Progress,
         interrupt: Interrupt,
-        parse: impl Fn(&mut dyn Read) -> Result<T>,
-    ) -> Result<(Self, T)> {
-        let index = find_index(&place.source, index_name, interrupt)?;
-        let cache = cache.filter(|_| !place.source.is_mounted() && !index.version.is_vague);
-        let (parsed, index_hash) = read_index(&index, cache, interrupt, parse)?;
-        let Version { write_tag, modified, seen, .. } = index.version;
-        let stamp = place.stamp.unwrap_or(Stamp {
+    ) -> Result<(Self, Listing)> {
+        let Place { source, local, stamp, options } = place;
+        let nonce = stamp.map_or_else(nonce, |stamp| stamp.nonce);
+        let root = local.as_ref().map(|(root, _)| &**root);
+        let mut opening = Opening { source: source.clone(), options, local: root, progress, nonce };
+        let may_have_index = options.patterns.is_empty()
+            && options.format.as_deref().is_none_or(|name| matches!(name, "mds" | "litdata"));
+        let found = may_have_index.then(|| find_index(source, INDEX_NAME, interrupt));
+        let (listing, index, index_hash) = match found {
+            Some(Ok(index)) => {
+                let cache = cache.filter(|_| !source.is_mounted() && !index.version.is_vague);
+                let parse = |text: &mut dyn Read| format::read_index(&index.path, text, options);
+                let (parsed, hash) = read_index(&index, cache, interrupt, parse)?;
+                (parsed.list(&opening, interrupt)?, Some(index), hash)
+            }
+            Some(Err(error)) if error.kind != Kind::NotFound => return Err(error),
+            missing => {
+                let listing = format::recognise(&mut opening, interrupt)?;
+                let listing =
+                    listing.ok_or_else(|| nothing_in(place, missing.and_then(Result::err)))?;
+                let hash = listing.files_hash();
+                (listing, None, hash)
+            }
+        };
+        let version = index.as_ref().map(|index| &index.version);
+        let stamp = stamp.unwrap_or(Stamp {
             index_hash,
-            index_write_tag: write_tag,
-            index_modified: modified,
-            built: seen.max(modified),
-            nonce: nonce(),
+            index_write_tag: version.map_or(0, |version| version.write_tag),
+            index_modified: version.map_or(0, |version| version.modified),
+            built: version.map_or(0, |version| version.seen.max(version.modified)),
+            nonce,
         });
-        let mirror = place.local.as_ref().map(|(_, path)| Arc::new(Directory(path.clone())) as _);
-        let (source, write_tags) = (place.source.clone(), PerProcess::new());
-        Ok((Self { source, staging, mirror, stamp, index, index_hash, write_tags }, parsed))
+        let mirror = local.as_ref().map(|(_, path)| Arc::new(Directory(path.clone())) as _);
+        let (source, hashes_raw_files) = (opening.source, options.hash.is_some());
+        let write_tags = PerProcess::new();
+        let origin = Self {
+            source,
+            staging,
+            mirror,
+            stamp,
+            hashes_raw_files,
+            index,
+            index_hash,
+            write_tags,
+        };
+        Ok((origin, listing))
     }
 
-    /// Checks that the index is still the one that the dataset was built on.
+    /// Checks that the index is still the one that the dataset was built on. Files without one are
+    /// checked as they are read.
     pub fn check_unchanged(&self, lacks_hashes: bool, interrupt: Interrupt) -> Result<()> {
-        let index = find_index(&self.source, &self.index.name, interrupt)?;
+        let is_same = self.index_hash == self.stamp.index_hash;
+        let Some(first) = &self.index else {
+            return if is_same { Ok(()) } else { Err(Error::changed(self.source.root())) };
+        };
+        let index = find_index(&self.source, &first.name, interrupt)?;
         if lacks_hashes && self.staging != Staging::Never {
             self.check_not_rewritten(&index)?;
         }
-        let is_same = self.index_hash == self.stamp.index_hash
-            && (index.version.tag == self.index.version.tag && !self.index.version.is_vague
+        let is_same = is_same
+            && (index.version.tag == first.version.tag && !first.version.is_vague
                 || index.read_hashing(interrupt, |_| Ok(()))?.1 == self.index_hash);
         if is_same { Ok(()) } else { Err(Error::changed(&index.path)) }
     }
@@ -124,14 +161,17 @@ impl Origin {
     pub fn find_all(
         &self,
         shards: &[(u32, ShardInfo)],
+        listing: &Listing,
         will_hash: bool,
         interrupt: Interrupt,
     ) -> Vec<Result<Stored>> {
         let is_guarded = |info: &ShardInfo| {
-            self.staging != Staging::Never && !(will_hash && info.stored().hash.is_some())
+            self.staging != Staging::Never
+                && self.index.is_some()
+                && !(will_hash && info.stored().hash.is_some())
         };
         let mut names: Vec<_> = shards.iter().map(|(_, info)| info.stored().name).collect();
-        names.extend(shards.iter().any(|(_, info)| is_guarded(info)).then_some(&*self.index.name));
+        names.extend(shards.iter().any(|(_, info)| is_guarded(info)).then_some(INDEX_NAME));
         let mut files = SourceFile::find_all(&self.source, &names, interrupt);
         let index = files.drain(shards.len()..).next();
         let index = index.map_or(Ok(()), |index| self.check_not_rewritten(&index?));
@@ -140,19 +180,27 @@ impl Origin {
                 index.clone()?;
             }
             let (file, is_compressed) = match file {
-                // MosaicML's caches keep only the decompressed file. Beside the original it may
+                // The peers' readers keep only the decompressed file. Beside the original it may
                 // be stale.
-                Err(error) if error.kind == Kind::NotFound && info.compressed.is_some() => {
-                    let raw = SourceFile::find(&self.source, info.raw.name, interrupt);
-                    (raw.and_then(|raw| raw.listed_as(info.raw)).map_err(|_| error)?, false)
+                Err(error) if error.kind == Kind::NotFound => {
+                    let name = listing.format.unpacked_name(&info).ok_or(error.clone())?;
+                    let raw = SourceFile::find(&self.source, &name, interrupt);
+                    let listed = |raw: SourceFile| {
+                        if info.part.is_some() { Ok(raw) } else { raw.listed_as(info.raw) }
+                    };
+                    (raw.and_then(listed).map_err(|_| error)?, false)
                 }
                 file => (file?, info.compressed.is_some()),
             };
             if is_guarded(&info) {
                 self.check_as_built(number, &file)?;
             }
-            let listed = if is_compressed { info.stored() } else { info.raw };
-            Ok(Stored { file: file.listed_as(listed)?, is_compressed })
+            let file = match info.part {
+                None => file.listed_as(if is_compressed { info.stored() } else { info.raw })?,
+                Some(part) if part.files.is_empty() => file,
+                Some(part) => file.written_as(listing.file(part.files.start).1)?,
+            };
+            Ok(Stored { file, is_compressed })
         };
         files.into_iter().zip(shards).map(check).collect()
     }
@@ -178,6 +226,21 @@ impl Origin {
             false => Ok(()),
         }
     }
+}
+
+fn nothing_in(place: &Place, missing_index: Option<Error>) -> Error {
+    let Place { source, options, .. } = place;
+    let path = options.patterns.first().map_or(source.root().into(), |p| source.root().join(p));
+    let problem = match &options.format {
+        Some(format) => format!("there are no {format} files in {}", path.display()),
+        None => format!(
+            "there are no Parquet, tar, JSON Lines, token or image files in {}: for files with \
+             other names, pass format=",
+            path.display()
+        ),
+    };
+    let problem = missing_index.map_or(problem.clone(), |error| format!("{error}, and {problem}"));
+    Error::new(Kind::NotFound, problem)
 }
 
 fn find_index(source: &Arc<dyn Source>, name: &str, interrupt: Interrupt) -> Result<SourceFile> {
@@ -212,7 +275,7 @@ fn read_index<T>(
                     break;
                 }
             },
-            Outcome::Later => std::thread::sleep(INDEX_POLL),
+            Outcome::Later => std::thread::sleep(cache::POLL),
             Outcome::NoRoom => break,
         }
         Error::check(interrupt)?;

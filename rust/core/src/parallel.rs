@@ -1,22 +1,27 @@
-//! Overlaps the round trips of many streams.
+//! Spreads work over threads, while the calling one answers interrupts.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::Instant;
 
-use crate::error::{Error, Interrupt, Result};
+use crate::error::{Error, INTERRUPT_INTERVAL, Interrupt, Result};
 
-const MAX_THREADS: usize = 16;
-const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
+/// The threads for work that waits for a server.
+pub const REQUESTS: usize = 16;
+
+/// Those that this process may use.
+pub fn cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
 
 /// The results in order. The first failure stops the rest.
 pub fn map<I: Sync, T: Send>(
     items: &[I],
-    is_slow: impl Fn(&I) -> bool,
+    threads: usize,
     interrupt: Interrupt,
     work: impl Fn(&I, Interrupt) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    let threads = items.iter().filter(|item| is_slow(item)).count().min(MAX_THREADS);
+    let threads = threads.min(items.len());
     if threads < 2 {
         return items.iter().map(|item| work(item, interrupt)).collect();
     }
@@ -33,11 +38,16 @@ pub fn map<I: Sync, T: Send>(
             });
         }
         let mut results: Vec<_> = items.iter().map(|_| None).collect();
+        let mut checked = Instant::now();
         let mut receive = || loop {
             match receiver.recv_timeout(INTERRUPT_INTERVAL) {
                 Ok((at, result)) => results[at] = Some(result?),
-                Err(RecvTimeoutError::Timeout) => Error::check(interrupt)?,
+                Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            }
+            if checked.elapsed() >= INTERRUPT_INTERVAL {
+                checked = Instant::now();
+                Error::check(interrupt)?;
             }
         };
         receive().inspect_err(|_: &Error| is_stopped.store(true, Relaxed))?;

@@ -95,7 +95,7 @@ impl Projection {
 
     /// The length of a packed row, without and with its overlap.
     pub fn row_lens(&self) -> Option<(usize, usize)> {
-        let (Rule::Pack { row_len, overlap }, _) = self.grouping.as_ref()? else { return None };
+        let (Rule::Pack { row_len, overlap, .. }, _) = self.grouping.as_ref()? else { return None };
         Some((*row_len as usize, (row_len + overlap) as usize))
     }
 }

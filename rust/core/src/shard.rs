@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
-use crate::format::{Flaw, Format};
+use crate::format::{Flaw, Layout};
 use crate::source::SourceFile;
 use crate::sys::mapping::{Bytes, arm_guard};
 
@@ -23,7 +23,7 @@ pub struct Shard {
     pub path: Arc<Path>,
     /// `None` if the index's hash vouches for the content.
     pub source: Option<SourceFile>,
-    pub format: &'static dyn Format,
+    pub layout: Layout,
     pub schema: u32,
     pub residence: Residence,
     samples: u32,
@@ -81,15 +81,16 @@ impl Shard {
         residence: Residence,
         choice: Option<&Choice>,
     ) -> Result<Self> {
-        let (info, format) = (catalog.shard(number), catalog.format_of(number));
+        let info = catalog.shard(number);
+        let layout = catalog.layouts[info.schema as usize];
         let listed = || catalog.path_of(number, info.stored()).into();
         let path = source.as_ref().map_or_else(listed, |file| file.path.clone());
         let kept = choice.map(|choice| (choice.indices.len(), choice.id));
         if kept.is_none() {
-            format.check(&bytes, info.samples).map_err(|flaw| Error::corrupt(&path, flaw))?;
+            layout.check(&bytes, info.samples).map_err(|flaw| Error::corrupt(&path, flaw))?;
         }
         let (schema, samples) = (info.schema, info.samples);
-        Ok(Self { bytes, path, source, format, schema, residence, samples, kept })
+        Ok(Self { bytes, path, source, layout, schema, residence, samples, kept })
     }
 
     /// The bytes of an extract. `None` if one of its samples is damaged.
@@ -132,10 +133,16 @@ impl Shard {
         }
     }
 
+    /// Starts loading what [`Shard::record`] will read.
+    #[inline]
+    pub fn prefetch(&self, index: u32) {
+        self.layout.prefetch(&self.bytes, self.samples, index);
+    }
+
     #[inline]
     pub fn record(&self, index: u32) -> std::result::Result<Range<usize>, Flaw> {
         match self.kept {
-            None => self.format.record(&self.bytes, self.samples, index),
+            None => self.layout.record(&self.bytes, self.samples, index),
             Some((count, _)) => {
                 self.record_among(count, index).ok_or_else(|| "its cached copy is damaged".into())
             }

@@ -1,10 +1,13 @@
 //! Turns gathered columns into samples, or into what `default_collate` would make of those samples.
 
 mod ragged;
+mod tagged;
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use numpy::PyArray1;
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
@@ -12,7 +15,9 @@ use shmstream_core::batch::{self, Data};
 use shmstream_core::catalog::Catalog;
 use shmstream_core::dataset::Dataset;
 use shmstream_core::projection::{Projection, Selected};
-use shmstream_core::schema::{ArrayType, Dtype, Kind};
+use shmstream_core::schema::{ArrayType, Kind};
+
+use tagged::Untagger;
 
 use crate::arrays::Arrays;
 use crate::byte_strings::PendingBytes;
@@ -27,6 +32,7 @@ pub struct Converter {
     projection: Arc<Projection>,
     /// For each field, its name and, if the core does not know its encoding, its decoder.
     fields: Vec<(Py<PyString>, Option<Py<PyAny>>)>,
+    decoder_for: Py<PyAny>,
     adds_info: bool,
     arrays: Arrays,
     to_tensor: Py<PyAny>,
@@ -50,13 +56,17 @@ impl Converter {
         let fields = dataset.projection.fields.iter().map(|field| {
             let column = &field.column;
             let decoder = (column.kind == Kind::Encoded)
-                .then(|| decoder_for.call1((&column.name, &column.encoding)).map(Bound::unbind));
-            Ok((PyString::intern(py, &column.name).unbind(), decoder.transpose()?))
+                .then(|| decoder_for.call1((&column.name, &column.encoding, false)));
+            Ok((
+                PyString::intern(py, &column.name).unbind(),
+                decoder.transpose()?.filter(|d| !d.is_none()).map(Bound::unbind),
+            ))
         });
         Ok(Self {
             fields: fields.collect::<PyResult<_>>()?,
             catalog: dataset.catalog.clone(),
             projection: dataset.projection.clone(),
+            decoder_for: decoder_for.clone().unbind(),
             adds_info,
             arrays: Arrays::new(py)?,
             to_tensor,
@@ -73,7 +83,9 @@ impl Converter {
     ) -> PyResult<Bound<'py, PyAny>> {
         let sample = PyDict::new(py);
         for &Selected { field, .. } in self.layout(batch, row) {
-            sample.set_item(&self.fields[field].0, self.value(py, batch, field, row)?)?;
+            if let Some(value) = self.value(py, batch, field, row)? {
+                sample.set_item(&self.fields[field].0, value)?;
+            }
         }
         self.add_info(&sample, batch, row)?;
         Ok(sample.into_any())
@@ -107,7 +119,9 @@ impl Converter {
             match batch.columns[field].stacked.take() {
                 Some(stacked) => self.add_ragged(&collated, &mut batch, field, stacked)?,
                 None => {
-                    collated.set_item(&self.fields[field].0, self.column(py, &mut batch, field)?)?
+                    if let Some(column) = self.column(py, &mut batch, field)? {
+                        collated.set_item(&self.fields[field].0, column)?;
+                    }
                 }
             }
         }
@@ -138,24 +152,24 @@ impl Converter {
         &self.projection.layouts[batch.rows.schema(row) as usize]
     }
 
+    /// `None` if no sample has it.
     fn column<'py>(
         &self,
         py: Python<'py>,
         batch: &mut Batch,
         field: usize,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let (rows, values) = (batch.rows.picks.len(), &mut batch.columns[field]);
         let kind = &self.projection.fields[field].column.kind;
-        let scalar = |dtype| Some(ArrayType { dtype, shape: Default::default() });
+        let is_plain = !(0..rows).any(|row| values.is_tagged(row));
         let element = match kind {
-            Kind::Int => scalar(Dtype::I64),
-            Kind::Scalar(dtype) => scalar(*dtype),
+            _ if !is_plain => None,
             Kind::FixedArray(array) => Some(array.clone()),
             Kind::Array(_) => {
                 let first = values.array_type(0);
                 first.filter(|_| (1..rows).all(|row| values.array_type(row) == first)).cloned()
             }
-            Kind::Text | Kind::Bytes | Kind::Encoded => None,
+            kind => kind.dtype().map(|dtype| ArrayType { dtype, shape: Default::default() }),
         };
         if let Some(mut stacked) = element
             && let Data::Packed(lease) = std::mem::replace(&mut values.data, Data::Absent)
@@ -163,24 +177,42 @@ impl Converter {
             stacked.shape.insert(0, rows);
             let array = self.arrays.view(py, &stacked, lease);
             let array = array.map_err(|cause| self.undecodable(py, batch, field, 0, cause))?;
-            return self.to_tensor.bind(py).call1((array,));
+            return self.to_tensor.bind(py).call1((array,)).map(Some);
         }
-        let values = list(py, batch, |row| self.value(py, batch, field, row))?;
+        let absent = Cell::new(0);
+        let values = list(py, batch, |row| {
+            let value = self.value(py, batch, field, row)?;
+            absent.update(|count| count + usize::from(value.is_none()));
+            Ok(value.unwrap_or_else(|| py.None().into_bound(py)))
+        })?;
         match kind {
-            Kind::Text | Kind::Bytes => Ok(values.into_any()),
-            _ => self.collate.bind(py).call1((&self.fields[field].0, values)),
+            _ if absent.get() == rows => Ok(None),
+            Kind::Text | Kind::Bytes => Ok(Some(values.into_any())),
+            _ => self.collate.bind(py).call1((&self.fields[field].0, values)).map(Some),
         }
     }
 
+    /// `None` if the sample does not have the column.
     fn value<'py>(
         &self,
         py: Python<'py>,
         batch: &Batch,
         field: usize,
         row: usize,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let values = &batch.columns[field];
+        let untagged = |rest: &[u8]| {
+            let (column, decoder_for) = (self.fields[field].0.bind(py), self.decoder_for.bind(py));
+            let value = Untagger { rest, column, decoder_for }.whole();
+            value.map_err(|cause| self.undecodable(py, batch, field, row, cause))
+        };
         let stored = match &values.data {
+            Data::Separate(objects) if values.is_tagged(row) => {
+                return untagged(objects[row].object(py).cast::<PyBytes>()?.as_bytes());
+            }
+            Data::Packed(lease) if values.is_tagged(row) => {
+                return untagged(&lease[values.span(row)]);
+            }
             Data::Separate(objects) => Ok(objects[row].object(py)),
             Data::Packed(lease) => {
                 let bytes = &lease[values.span(row)];
@@ -188,6 +220,8 @@ impl Converter {
                     (Kind::Int, _) => {
                         Ok(i64::from_le_bytes(bytes.try_into()?).into_pyobject(py)?.into_any())
                     }
+                    (Kind::Float, _) => f64::from_le_bytes(bytes.try_into()?).into_bound_py_any(py),
+                    (Kind::Bool, _) => (bytes != [0]).into_bound_py_any(py),
                     (Kind::Scalar(dtype), _) => self.arrays.scalar(py, *dtype, bytes),
                     (Kind::FixedArray(array), _) | (_, Some(array)) => {
                         self.arrays.copy(py, array, bytes)
@@ -204,7 +238,7 @@ impl Converter {
             Some(decoder) => stored.and_then(|bytes| decoder.bind(py).call1((bytes,))),
             None => stored,
         };
-        decoded.map_err(|cause| self.undecodable(py, batch, field, row, cause))
+        decoded.map(Some).map_err(|cause| self.undecodable(py, batch, field, row, cause))
     }
 
     #[cold]

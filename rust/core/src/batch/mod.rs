@@ -13,6 +13,7 @@ use crate::buffer::Lease;
 use crate::catalog::Catalog;
 use crate::error::Result;
 use crate::format::Flaw;
+use crate::format::layout::{self, Value};
 use crate::projection::Projection;
 use crate::schema::{ArrayType, Dtype, Kind};
 
@@ -62,6 +63,7 @@ struct Cell {
     /// In the buffer.
     len: usize,
     widening: Option<(Dtype, Dtype)>,
+    is_tagged: bool,
 }
 
 impl<T> Values<T> {
@@ -69,6 +71,11 @@ impl<T> Values<T> {
     pub fn span(&self, row: usize) -> std::ops::Range<usize> {
         let Cell { in_buffer, len, .. } = self.cells[row];
         in_buffer..in_buffer + len
+    }
+
+    /// Whether a row's value is in the form of [`crate::format::tagged`].
+    pub fn is_tagged(&self, row: usize) -> bool {
+        self.cells[row].is_tagged
     }
 
     pub fn array_type(&self, row: usize) -> Option<&ArrayType> {
@@ -137,7 +144,7 @@ impl<T: Target> Batch<T> {
         let Self { rows, columns, .. } = self;
         let count = rows.picks.len();
         for (row, pick) in rows.picks.iter().enumerate() {
-            rows.shard(row).format.prefetch(&rows.shard(row).bytes, pick.index);
+            rows.shard(row).prefetch(pick.index);
         }
         let mut records = Vec::with_capacity(count);
         for (row, pick) in rows.picks.iter().enumerate() {
@@ -155,17 +162,16 @@ impl<T: Target> Batch<T> {
             let (shard, flawed) = (rows.shard(row), |flaw| (row, flaw));
             let schema = &catalog.schemas[shard.schema as usize];
             spans.clear();
-            shard.format.split(&shard.bytes, record, schema, &mut spans).map_err(flawed)?;
+            shard.layout.split(&shard.bytes, record, schema, &mut spans).map_err(flawed)?;
             for selected in &projection.layouts[shard.schema as usize] {
-                let (values, mut span) =
-                    (&mut columns[selected.field], spans[selected.column].clone());
-                if let Kind::Array(comes_as) = projection.fields[selected.field].column.kind {
-                    let array = match &schema[selected.column].kind {
+                let Value { mut span, is_tagged } = spans[selected.column].clone();
+                let (values, column) = (&mut columns[selected.field], &schema[selected.column]);
+                if let Kind::Array(comes_as) = projection.fields[selected.field].column.kind
+                    && !is_tagged
+                {
+                    let array = match &column.kind {
                         Kind::FixedArray(array) => array.clone(),
-                        kind => shard
-                            .format
-                            .array(&shard.bytes, &mut span, kind.dtype())
-                            .map_err(flawed)?,
+                        _ => layout::array(&shard.bytes, &mut span, column).map_err(flawed)?,
                     };
                     values.arrays.resize(count, None);
                     values.arrays[row] =
@@ -174,12 +180,19 @@ impl<T: Target> Batch<T> {
                 if values.cells.is_empty() {
                     values.cells.resize(count, Cell::default());
                 }
-                let widening = selected.widening;
+                let widening = selected.widening.filter(|_| !is_tagged);
                 let len = widening
                     .map_or(span.len(), |(from, to)| span.len() / from.bytes() * to.bytes());
-                values.cells[row] =
-                    Cell { in_shard: span.start, in_buffer: values.bytes, len, widening };
-                values.bytes += len;
+                values.cells[row] = Cell {
+                    in_shard: span.start,
+                    in_buffer: values.bytes,
+                    len,
+                    widening,
+                    is_tagged,
+                };
+                // Keeps the numbers after it aligned.
+                values.bytes +=
+                    if is_tagged { len.next_multiple_of(size_of::<u64>()) } else { len };
             }
         }
         Ok(())

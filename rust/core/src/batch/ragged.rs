@@ -152,7 +152,7 @@ impl<T> Values<T> {
                     Some(ArrayType { dtype, shape }) => {
                         format!("sample {id} has {} {shape:?}", dtype.name())
                     }
-                    None => format!("sample {id} has another type"),
+                    None => format!("sample {id} has a null or another type"),
                 }
             };
             let (one, other) = (describe(0), describe(row));

@@ -65,7 +65,7 @@ impl Rows {
                 let path = shard.path.display();
                 Error::new(Kind::Lost, format_args!("the cached copy of {path} keeps vanishing"))
             }
-            false => Error::corrupt(&shard.path, flaw),
+            false => catalog.flawed(self.picks[row], &shard.path, &flaw),
         };
         catalog.blame(self.picks[row], error)
     }

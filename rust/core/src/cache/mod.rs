@@ -29,10 +29,14 @@ use crate::sys::fork::PerProcess;
 use crate::sys::locked;
 use crate::sys::mapping::Bytes;
 
+/// The place of the indexes that formats build. They are small, and dear to build again.
+pub const INDEX_PLACE: u64 = 0;
+/// How soon to ask again for a file that another process is filling.
+pub const POLL: Duration = Duration::from_millis(5);
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// How often to look at another's draft, and for how long, on a local disk and on a network.
 const PATIENCE: [(Duration, Duration); 2] =
-    [(Duration::from_millis(5), STALL), (Duration::from_millis(100), Duration::from_secs(10))];
+    [(POLL, STALL), (Duration::from_millis(100), Duration::from_secs(10))];
 /// A count of the files lets a process add this share of the limit without another count. Files
 /// that are so small leave a larger share free, which covers that for 64 processes.
 const CREDIT_SHARE: u64 = 1024;

@@ -2,11 +2,16 @@
 
 use std::io;
 
+use super::INDEX_PLACE;
 use super::entry::Entry;
 use super::root::Root;
 use crate::error::{Result, size};
 use crate::pool::Budget;
 use crate::region::Directory;
+use crate::sys::{SECOND, now};
+
+/// An index is evicted only once it has not been used for this long.
+const INDEX_LIFETIME: i64 = 30 * 24 * 3600 * SECOND;
 
 /// The cache directories of a dataset that share a disk.
 pub struct Disk<'a> {
@@ -67,7 +72,9 @@ pub fn evict(disks: &mut [Disk], is_chosen: impl Fn(&Entry) -> bool, most_bytes:
     chosen.sort_by_key(|(entry, ..)| entry.used);
     let mut total: u64 = chosen.iter().map(|(entry, ..)| entry.bytes).sum();
     for (entry, directory, is_shared) in chosen {
-        if total > most_bytes && !entry.is_draft && entry.remove_if_unused(directory, is_shared) {
+        let is_kept =
+            entry.is_draft || entry.place == INDEX_PLACE && now() - entry.used < INDEX_LIFETIME;
+        if total > most_bytes && !is_kept && entry.remove_if_unused(directory, is_shared) {
             total -= std::mem::take(&mut entry.bytes);
         }
     }

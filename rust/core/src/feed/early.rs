@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Feed, Needs};
 use crate::error::{Error, Interrupt, Kind, Result};
+use crate::format::layout;
 use crate::loader::Want;
 use crate::order::Unit;
 use crate::origin::{Staging, Stored};
@@ -129,14 +130,14 @@ impl Feed {
             let origin = catalog.origin_of(needs.units[place].shard);
             origin.staging != Staging::Never
                 && origin.source.takes_small_reads()
-                && info(place).compressed.is_none()
+                && !origin.hashes_raw_files
+                && info(place).has_open_table()
         };
         let places: Vec<_> = needs.missing().filter(suits).collect();
         let samples = needs.places.iter().filter(|&&p| places.contains(&(p as usize))).count();
         let whole_bytes: u64 = places.iter().map(|&place| info(place).raw.bytes).sum();
         let cost = samples as u64 * (catalog.mean_sample_bytes() + 2 * REQUEST_BYTES);
-        let is_worth = !catalog.hashes_raw_files
-            && self.early.waits.load(Relaxed) <= MAX_WAITS
+        let is_worth = self.early.waits.load(Relaxed) <= MAX_WAITS
             && samples <= MAX_SAMPLES_AT_ONCE
             && whole_bytes > cost + LEAST_SAVED_BYTES;
         if is_worth { places } else { Vec::new() }
@@ -171,11 +172,11 @@ impl Feed {
         let samples = parts.iter().flat_map(|(_, unit, file, choice)| {
             choice.indices.iter().map(move |&index| (unit.shard, file, index))
         });
-        let pointer = |(shard, file, index)| (file, catalog.format_of(shard).pointer(index));
+        let pointer = |(_, file, index)| (file, layout::pointer(index));
         let pointers = read_merged(samples.clone().map(pointer).collect(), interrupt)?;
         let follow = |((shard, file, _), pointer): ((u32, _, _), &Vec<u8>)| {
-            let (info, format) = (catalog.shard(shard), catalog.format_of(shard));
-            let record = format.follow(pointer, info.samples, info.raw.bytes as usize);
+            let info = catalog.shard(shard);
+            let record = layout::follow(pointer, info.samples, info.raw.bytes as usize);
             let record = record.map_err(|flaw| Error::new(Kind::Corrupt, flaw))?;
             Ok((file, record.start as u64..record.end as u64))
         };

@@ -23,7 +23,7 @@ use crate::error::{Error, Interrupt, Kind, Result};
 use crate::loader::Want;
 use crate::order::{Pick, Plan, Unit};
 use crate::projection::Projection;
-use crate::shard::{Residence, Shard};
+use crate::shard::{Choice, Residence, Shard};
 use crate::store::{Demand, Store};
 use crate::sys::locked;
 
@@ -216,9 +216,20 @@ impl Feed {
                 self.wake_scouts();
             }
         }
-        let places: Vec<_> = needs.missing().collect();
+        let is_single = |&place: &usize| self.is_read_singly(needs.units[place]);
+        let (singles, places): (Vec<_>, Vec<_>) = needs.missing().partition(is_single);
+        // Whoever reads the samples by id reads their files.
+        for place in singles.into_iter().filter(|_| !self.projection.fields.is_empty()) {
+            let (number, choice) = (needs.units[place].shard, Choice::new(needs.indices_in(place)));
+            needs.shards[place] =
+                Some(self.store.loader.read_singly(number, &choice, interrupt)?.into());
+        }
         let wants = places.iter().map(|&place| self.want(needs.units[place])).collect();
         self.store.acquire(wants, &mut ChunkDemand { feed: self, needs, places }, interrupt)
+    }
+
+    fn is_read_singly(&self, unit: Unit) -> bool {
+        self.catalog().stream_of(unit.shard).is_read_singly()
     }
 
     fn picks(&self, range: Range<u64>) -> Vec<Pick> {

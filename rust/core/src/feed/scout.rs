@@ -126,6 +126,7 @@ impl Feed {
 
     /// Has the scouts get units that the sample at `due` needs.
     pub(super) fn ask_scouts(&self, mut units: Vec<Unit>, due: u64, interrupt: Interrupt) {
+        units.retain(|&unit| !self.is_read_singly(unit));
         {
             let (mut state, held) = (locked(&self.errands.state), locked(&self.held));
             units.retain(|unit| !held.shards.contains_key(unit) && !state.asked.contains_key(unit));
@@ -208,7 +209,9 @@ impl Feed {
         let held = locked(&self.held);
         units.retain(|unit| {
             let is_staged = self.catalog().origin_of(unit.shard).staging != Staging::Never;
-            !held.shards.contains_key(unit) && (may_download || !is_staged)
+            !held.shards.contains_key(unit)
+                && !self.is_read_singly(*unit)
+                && (may_download || !is_staged)
         });
         let errand =
             |unit: Unit| Errand { unit: None, want: Want::new(unit.shard, None), due: u64::MAX };

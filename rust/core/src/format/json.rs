@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use super::Flaw;
 
 const BLOCK_BYTES: usize = 1 << 18;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+pub const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub struct JsonReader<'a> {
     input: &'a mut dyn Read,

@@ -1,10 +1,18 @@
 //! What an index says, in a few dozen bytes per shard.
 
-use xxhash_rust::xxh3::Xxh3;
+use std::ops::Range;
+use std::path::{Component, Path};
 
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use super::{Flaw, Format, Layout};
 use crate::compression::Compression;
 use crate::hash::Algorithm;
 use crate::schema::Schema;
+use crate::source::Version;
+
+/// Bounds the time to list files that each have another schema.
+const RECENT_SCHEMAS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct ShardInfo<'a> {
@@ -13,12 +21,45 @@ pub struct ShardInfo<'a> {
     pub schema: u32,
     pub raw: FileInfo<'a>,
     pub compressed: Option<(Compression, FileInfo<'a>)>,
+    /// With one, `raw.bytes` is not the file's size, and is an estimate unless it is a slice.
+    pub part: Option<&'a Part>,
+}
+
+/// How a shard is made that is not simply a file's content.
+#[derive(Clone, Default)]
+pub struct Part {
+    /// Whether the shard is the bytes of `span` as they are. Otherwise its format rewrites it.
+    pub is_slice: bool,
+    /// The bytes of its file, or what else the format counts.
+    pub span: Range<u64>,
+    /// The line, row or document that it begins with in its file.
+    pub first: u64,
+    pub stored_bytes: u64,
+    /// Its files among those that the listing has noted. None if an index names the file.
+    pub files: Range<u32>,
+    /// Of those files' names and versions.
+    pub tag: u128,
+}
+
+impl Part {
+    pub fn is_rewritten(&self) -> bool {
+        !self.is_slice
+    }
 }
 
 impl<'a> ShardInfo<'a> {
     /// The file that the writer stored.
     pub fn stored(&self) -> FileInfo<'a> {
         self.compressed.map_or(self.raw, |(_, file)| file)
+    }
+
+    pub fn needs_decoding(&self) -> bool {
+        self.compressed.is_some() || self.part.is_some_and(Part::is_rewritten)
+    }
+
+    /// Whether it is a whole file with a table, from which single samples can be read.
+    pub fn has_open_table(&self) -> bool {
+        self.compressed.is_none() && self.part.is_none()
     }
 }
 
@@ -31,16 +72,30 @@ pub struct FileInfo<'a> {
     pub hash: Option<(Algorithm, &'a str)>,
 }
 
-#[derive(Default)]
 pub struct Listing {
+    pub format: &'static dyn Format,
     pub schemas: Vec<Schema>,
+    /// For each schema.
+    pub layouts: Vec<Layout>,
+    /// For each schema, what else its format needs to know.
+    pub(super) dialects: Vec<Vec<String>>,
+    /// How a sample's columns are nested, as `shmstream._structure` takes it.
+    pub structure: Option<String>,
+    /// Of a folder, by label.
+    pub classes: Vec<String>,
+    /// Either none or one for each shard.
+    parts: Vec<Option<Part>>,
+    /// The files that were found without an index: where each name ends, and its write tag.
+    files: Vec<(usize, u64)>,
+    file_names: String,
     /// Only those that hold a sample.
     shards: Vec<Packed>,
     /// Each shard's names and hashes, back to back.
     text: String,
     pub raw_bytes: u64,
     pub largest_raw_bytes: u64,
-    pub has_compression: bool,
+    /// Whether any shard is compressed or rewritten.
+    pub needs_decoding: bool,
     pub lacks_hashes: bool,
     digest: Xxh3,
 }
@@ -57,7 +112,98 @@ struct Packed {
 }
 
 impl Listing {
-    pub fn push(&mut self, shard: ShardInfo) {
+    pub(super) fn new(format: &'static dyn Format) -> Self {
+        Self {
+            format,
+            schemas: Vec::new(),
+            layouts: Vec::new(),
+            dialects: Vec::new(),
+            structure: None,
+            classes: Vec::new(),
+            parts: Vec::new(),
+            files: Vec::new(),
+            file_names: String::new(),
+            shards: Vec::new(),
+            text: String::new(),
+            raw_bytes: 0,
+            largest_raw_bytes: 0,
+            needs_decoding: false,
+            lacks_hashes: false,
+            digest: Xxh3::new(),
+        }
+    }
+
+    pub(super) fn add_schema(
+        &mut self,
+        schema: Schema,
+        layout: Layout,
+        dialect: Vec<String>,
+    ) -> u32 {
+        self.schemas.push(schema);
+        self.layouts.push(layout);
+        self.dialects.push(dialect);
+        self.schemas.len() as u32 - 1
+    }
+
+    /// The number of that schema, which is added if it is not among the latest.
+    pub(super) fn schema_number(&mut self, schema: &Schema, layout: Layout) -> u32 {
+        let mut known = (0..self.schemas.len()).rev().take(RECENT_SCHEMAS);
+        let found = known.find(|&n| self.schemas[n] == *schema && self.layouts[n] == layout);
+        found.map_or_else(|| self.add_schema(schema.clone(), layout, Vec::new()), |n| n as u32)
+    }
+
+    /// Notes the versions of files that no index vouches for, and gives a part that is made of them.
+    pub(super) fn note<'a>(
+        &mut self,
+        files: impl IntoIterator<Item = (&'a str, &'a Version)>,
+        nonce: u64,
+    ) -> Part {
+        let (first, mut tag) = (self.files.len() as u32, 0);
+        for (name, version) in files {
+            self.file_names.push_str(name);
+            self.files.push((self.file_names.len(), version.write_tag));
+            let doubt = u128::from(version.is_vague) * u128::from(nonce);
+            tag =
+                xxh3_128(bytemuck::bytes_of(&[tag, xxh3_128(name.as_bytes()), version.tag, doubt]));
+        }
+        Part { files: first..self.files.len() as u32, tag, ..Part::default() }
+    }
+
+    /// The name and the write tag of a file that was noted.
+    pub fn file(&self, number: u32) -> (&str, u64) {
+        let start = number.checked_sub(1).map_or(0, |before| self.files[before as usize].0);
+        let (end, tag) = self.files[number as usize];
+        (&self.file_names[start..end], tag)
+    }
+
+    /// Differs if a noted file does.
+    pub fn files_hash(&self) -> u64 {
+        let mut hasher = Xxh3::new();
+        hasher.update(self.file_names.as_bytes());
+        self.files.iter().for_each(|(_, tag)| hasher.update(&tag.to_le_bytes()));
+        hasher.digest()
+    }
+
+    /// Adds a shard that is a part of a file, unless it is empty.
+    pub(super) fn push_part(
+        &mut self,
+        name: &str,
+        schema: u32,
+        samples: u32,
+        bytes: u64,
+        part: Part,
+    ) {
+        if samples > 0 {
+            let raw = FileInfo { name, bytes, hash: None };
+            self.push(ShardInfo { samples, schema, raw, compressed: None, part: Some(&part) });
+        }
+    }
+
+    pub(super) fn push(&mut self, shard: ShardInfo) {
+        if shard.part.is_some() || !self.parts.is_empty() {
+            self.parts.resize(self.shards.len(), None);
+            self.parts.push(shard.part.cloned());
+        }
         let absent = FileInfo { name: "", bytes: 0, hash: None };
         let files = [shard.raw, shard.compressed.map_or(absent, |(_, file)| file)];
         let mut append = |text| {
@@ -72,16 +218,16 @@ impl Listing {
             algorithms: files.map(|file| file.hash.map(|(algorithm, _)| algorithm)),
             text_ends: files.map(|f| [f.name, f.hash.map_or("", |(_, hex)| hex)].map(&mut append)),
         });
-        self.raw_bytes += shard.raw.bytes;
+        self.raw_bytes = self.raw_bytes.saturating_add(shard.raw.bytes);
         self.largest_raw_bytes = self.largest_raw_bytes.max(shard.raw.bytes);
         self.lacks_hashes |= shard.stored().hash.is_none();
-        self.has_compression |= shard.compressed.is_some();
+        self.needs_decoding |= shard.needs_decoding();
         self.describe(&shard.samples.to_le_bytes());
-        self.describe(&shard.raw.bytes.to_le_bytes());
+        self.describe(&shard.part.map_or(shard.raw.bytes, |part| part.stored_bytes).to_le_bytes());
     }
 
     /// Adds to the digest something that the index says of the data's content.
-    pub fn describe(&mut self, bytes: &[u8]) {
+    pub(super) fn describe(&mut self, bytes: &[u8]) {
         self.digest.update(bytes);
     }
 
@@ -108,6 +254,17 @@ impl Listing {
                 .map(|end| &self.text[std::mem::replace(&mut start, end) as usize..end as usize]);
             FileInfo { name, bytes: bytes[file], hash: algorithms[file].map(|found| (found, hex)) }
         });
-        ShardInfo { samples, schema, raw, compressed: compression.map(|kind| (kind, compressed)) }
+        let compressed = compression.map(|kind| (kind, compressed));
+        let part = self.parts.get(number).and_then(Option::as_ref);
+        ShardInfo { samples, schema, raw, compressed, part }
+    }
+}
+
+/// For a name that an index gives.
+pub(super) fn check_inside(name: &str) -> Result<(), Flaw> {
+    let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    match Path::new(name).components().all(is_inside) && Path::new(name).file_name().is_some() {
+        true => Ok(()),
+        false => Err(format!("the file name {name:?} leads outside the dataset")),
     }
 }

@@ -1,74 +1,112 @@
-//! Dataset formats. A format lists a dataset's shards and locates values in them; it copies nothing.
+//! Dataset formats. A format lists a dataset's shards. One whose files cannot be read where they
+//! lie also rewrites each shard, when it is needed, in a [`Layout`] that can.
 
+mod arrow;
+mod files;
+mod folder;
+mod index;
 mod json;
+mod json_lines;
+mod json_values;
+pub mod layout;
 mod listing;
+mod litdata;
 pub mod mds;
+mod npy;
+mod parquet;
+mod recognition;
+mod records;
+mod survey;
+pub mod tagged;
+mod task;
+mod tokens;
+mod webdataset;
 
-use std::io::Read;
-use std::ops::Range;
-use std::path::Path;
+use std::sync::Arc;
 
-use crate::error::Result;
+pub use index::read as read_index;
+pub use layout::Layout;
+pub use listing::{FileInfo, Listing, Part, ShardInfo};
+pub use recognition::recognise;
+pub use records::Records;
+pub use survey::{Opening, Progress};
+pub use task::Task;
+
+use crate::error::{Error, Interrupt, Kind, Result};
 use crate::hash::Algorithm;
-use crate::schema::{ArrayType, Dtype, Schema};
-use crate::sys::mapping::Bytes;
-pub use listing::{FileInfo, Listing, ShardInfo};
+use crate::schema::Dtype;
+use crate::source::{Found, Source};
 
 /// What is wrong with stored bytes. The caller adds the file and the sample.
 pub type Flaw = String;
 
+/// A file without an index is cut into shards of about this size. Checkpoints depend on it.
+const SHARD_BYTES: u64 = 32 << 20;
+const MAX_COLUMNS: usize = 4096;
+
+/// What the user says of a stream's files.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Globs or names below the source. With none, it is read as a directory.
+    pub patterns: Vec<String>,
+    pub are_globs: bool,
+    /// Every file, for a source that cannot list its own.
+    pub names: Option<Vec<String>>,
+    /// The split, and where to look for files that are named after it.
+    pub split: Option<(String, Arc<dyn Source>)>,
+    pub format: Option<String>,
+    /// The tokens in a sample, for files that are one run of them.
+    pub block_len: Option<u64>,
+    pub dtype: Option<Dtype>,
+    /// Whether the fields of a tar file are decoded by their names.
+    pub decodes: bool,
+    /// Every shard must have this hash, and is checked even if it is not compressed.
+    pub hash: Option<Algorithm>,
+    /// Whether a malformed record fails only when it is read.
+    pub is_tolerant: bool,
+}
+
 pub trait Format: Sync {
-    /// The file in a dataset's directory that describes it.
-    fn index_name(&self) -> &'static str;
+    fn name(&self) -> &'static str;
 
-    /// Parses that file. With `required_hash`, every shard must have that one.
-    fn list(
-        &self,
-        path: &Path,
-        index: &mut dyn Read,
-        required_hash: Option<Algorithm>,
-    ) -> Result<Listing>;
+    /// Writes the readable form of a shard that has a [`Part`] other than a slice.
+    fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()>;
 
-    /// Checks that a shard's own header agrees with the index.
-    fn check(&self, shard: &Bytes, samples: u32) -> std::result::Result<(), Flaw>;
+    /// Whether each sample is a file, and so can be rewritten without its neighbours.
+    fn has_file_per_sample(&self) -> bool {
+        false
+    }
 
-    /// Starts loading what [`Format::record`] will read.
-    fn prefetch(&self, shard: &Bytes, index: u32);
+    /// What the format's own reader leaves in a file's place once it has decompressed that.
+    fn unpacked_name(&self, info: &ShardInfo) -> Option<String> {
+        info.compressed.map(|_| info.raw.name.into())
+    }
 
-    /// Where a sample is. The range lies within the shard.
-    fn record(
-        &self,
-        shard: &Bytes,
-        samples: u32,
-        index: u32,
-    ) -> std::result::Result<Range<usize>, Flaw>;
+    /// Whether users know a sample by its row in its file.
+    fn has_rows(&self) -> bool {
+        false
+    }
 
-    /// The bytes of a shard that say where a sample is, for reading it without the rest.
-    fn pointer(&self, index: u32) -> Range<u64>;
+    /// The lengths of a shard's arrays, if they are stored apart from them.
+    fn lengths(&self, _task: &Task) -> Result<Option<Vec<u32>>> {
+        Ok(None)
+    }
+}
 
-    /// What [`Format::record`] would give, from those bytes alone.
-    fn follow(
-        &self,
-        pointer: &[u8],
-        samples: u32,
-        shard_bytes: usize,
-    ) -> std::result::Result<Range<usize>, Flaw>;
+/// A format that is known by its files' names, and has no `index.json`.
+trait Unindexed: Format {
+    /// `name` is in lower case.
+    fn claims(&self, name: &str) -> bool;
 
-    /// Appends where each column's value is. The ranges lie within `record`, and one of a
-    /// fixed-size column has that size.
-    fn split(
-        &self,
-        shard: &Bytes,
-        record: Range<usize>,
-        schema: &Schema,
-        values: &mut Vec<Range<usize>>,
-    ) -> std::result::Result<(), Flaw>;
+    fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing>;
+}
 
-    /// Reads the type of an array that states its own, and narrows `value` to exactly its elements.
-    fn array(
-        &self,
-        shard: &Bytes,
-        value: &mut Range<usize>,
-        dtype: Option<Dtype>,
-    ) -> std::result::Result<ArrayType, Flaw>;
+/// Other people's parsers panic on some damaged files.
+fn contained<T>(path: &std::path::Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    outcome.unwrap_or_else(|_| Err(Error::corrupt(path, "it does not parse")))
+}
+
+fn refusal(path: &std::path::Path, reason: impl std::fmt::Display) -> Error {
+    Error::new(Kind::Config, format_args!("{}: {reason}", path.display()))
 }

@@ -21,8 +21,9 @@ const LENGTH_BITS: u32 = 6;
 /// The numbers are at least 1, except the overlap.
 #[derive(Clone, Copy)]
 pub enum Rule {
-    /// Each row also has the first `overlap` tokens of the next.
-    Pack { row_len: u64, overlap: u64 },
+    /// Each row also has the first `overlap` tokens of the next. A block's last row is padded,
+    /// or else dropped.
+    Pack { row_len: u64, overlap: u64, drops_rest: bool },
     /// A batch's documents, padded to a multiple, hold at most `max_tokens`.
     Budget { max_tokens: u64, multiple: u64 },
 }
@@ -86,9 +87,10 @@ impl Grouping {
             block.iter().for_each(|&shard| grouping.block_of[shard as usize] = number);
         }
         let groups = |block: &Vec<u32>| match rule {
-            Rule::Pack { row_len, overlap } => {
+            Rule::Pack { row_len, overlap, drops_rest } => {
                 let tokens: u64 = block.iter().map(|&shard| tokens[shard as usize]).sum();
-                tokens.saturating_sub(overlap).div_ceil(row_len) as u32
+                let tokens = tokens.saturating_sub(overlap);
+                (if drops_rest { tokens / row_len } else { tokens.div_ceil(row_len) }) as u32
             }
             Rule::Budget { .. } => grouping.batch_ends(block).len() as u32,
         };
@@ -215,7 +217,7 @@ pub(super) fn expand(groups: &[Group]) -> (Vec<Pick>, Groups) {
     for Group { grouping, layout, index } in groups {
         let (first, mut start) = layout.starts[*index];
         let (end, mut left) = match grouping.rule {
-            Rule::Pack { row_len, overlap } => (layout.documents.len(), row_len + overlap),
+            Rule::Pack { row_len, overlap, .. } => (layout.documents.len(), row_len + overlap),
             Rule::Budget { .. } => (layout.starts[index + 1].0 as usize, u64::MAX),
         };
         for &(pick, length) in &layout.documents[first as usize..end] {

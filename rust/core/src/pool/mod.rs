@@ -4,7 +4,6 @@
 mod tests;
 mod tier;
 
-use std::io::Write;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -143,18 +142,18 @@ impl Pool {
             return Ok(Outcome::Got(bytes));
         }
         for tier in &self.tiers {
-            let Some(draft) = tier.draft(key) else { continue };
-            // Written, not mapped: a full file system is then an error instead of a signal.
-            let mut is_tier_at_fault = false;
+            let Some(mut draft) = tier.draft(key) else { continue };
+            let mut fault = None;
             let decoded = decode(&mut |piece| {
                 progress.fetch_add(1, Relaxed);
-                let written = draft.file().write_all(piece);
-                is_tier_at_fault = written.is_err();
+                let written = draft.write(piece).inspect_err(|cause| fault = Some(cause.kind()));
                 written.map_err(|cause| Error::new(Kind::Io, cause))
             });
-            if is_tier_at_fault {
+            if let Some(fault) = fault {
                 drop(draft);
-                tier.note_full();
+                if fault != std::io::ErrorKind::OutOfMemory {
+                    tier.note_full();
+                }
             } else if let Ok(bytes) = decoded.map(|()| draft.publish())? {
                 return Ok(Outcome::Got(bytes));
             }

@@ -13,7 +13,7 @@ fn pool(roots: &[(&Path, u64)]) -> Pool {
 }
 
 fn key(shard: u8) -> Key {
-    Key { hash: u128::from(shard) << 8, bytes: SHARD_BYTES }
+    Key { hash: u128::from(shard) << 8, bytes: SHARD_BYTES, is_estimate: false }
 }
 
 fn fill(pool: &Pool, shard: u8) -> Outcome<Bytes> {

@@ -2,10 +2,10 @@
 //!
 //! A reader pins a file with a shared lock, which its mapping keeps. Only a file that can be locked
 //! exclusively is evicted, so the budget counts all the memory that is really held. Every file has
-//! its size in its one name, and whoever unlinks that name gives the bytes back.
+//! its size in its one name, and whoever unlinks that name gives the bytes back. A file whose size
+//! was not known beforehand has 0 there, and always has the length that is reserved for it.
 
-use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -28,11 +28,12 @@ const SCAN_BACKOFF: u32 = 10;
 pub struct Key {
     pub hash: u128,
     pub bytes: u64,
+    pub is_estimate: bool,
 }
 
 impl Key {
     fn name(self) -> String {
-        format!("{:032x}-{}", self.hash, self.bytes)
+        format!("{:032x}-{}", self.hash, if self.is_estimate { 0 } else { self.bytes })
     }
 }
 
@@ -87,13 +88,16 @@ impl Tier {
             if !(file.try_lock(PIN_BYTE, Access::Shared)? && file.is_named(job, &name)) {
                 return Err(io::ErrorKind::NotFound.into());
             }
-            Bytes::map_locked(file, key.bytes as usize)
+            let bytes = if key.is_estimate { file.file().metadata()?.len() } else { key.bytes };
+            Bytes::map_locked(file, bytes as usize)
         });
         pinned.ok()
     }
 
     /// Reserves room and creates a file of our own, or returns `None`. It never waits for room.
     pub fn draft(&self, key: Key) -> Option<Draft<'_>> {
+        let (expected, key) =
+            (key.bytes, Key { bytes: if key.is_estimate { 0 } else { key.bytes }, ..key });
         self.reserve(charge(key.bytes))?;
         let name = format!("{}-{:016x}", key.name(), nonce());
         let created = self.region.with_directory(|job| {
@@ -103,7 +107,9 @@ impl Tier {
             Ok((is_pinned && file.is_named(job, &name)).then_some(file))
         });
         let file = created.inspect_err(|_| self.give_back(key.bytes)).ok()??;
-        Some(Draft { key, file, reservation: Reservation { tier: self, name: Some(name) } })
+        let reservation = Reservation { tier: self, name: Some(name) };
+        let mut draft = Draft { key, file, written: 0, reservation };
+        draft.resize(expected).ok().map(|()| draft)
     }
 
     /// Takes what is used now for the limit, for a while: a quota does not show in the free space.
@@ -164,7 +170,11 @@ impl Tier {
     }
 
     fn unlink(&self, job: &Directory, name: &str) -> io::Result<()> {
-        job.unlink(name).map(|()| self.give_back(size_in(name).unwrap_or(0)))
+        let bytes = match size_in(name).unwrap_or(0) {
+            0 => job.stat(name)?.st_size as u64,
+            bytes => bytes,
+        };
+        job.unlink(name).map(|()| self.give_back(bytes))
     }
 
     fn give_back(&self, bytes: u64) {
@@ -177,6 +187,7 @@ impl Tier {
 pub struct Draft<'a> {
     key: Key,
     file: LockFile,
+    written: u64,
     reservation: Reservation<'a>,
 }
 
@@ -187,13 +198,33 @@ struct Reservation<'a> {
 }
 
 impl Draft<'_> {
-    pub fn file(&self) -> &File {
-        self.file.file()
+    /// Written, not mapped: a full file system is then an error instead of a signal.
+    pub fn write(&mut self, piece: &[u8]) -> io::Result<()> {
+        self.written += piece.len() as u64;
+        if self.written > self.key.bytes {
+            self.resize(self.written)?;
+        }
+        self.file.file().write_all(piece)
+    }
+
+    /// Fails as `OutOfMemory` if the budget is spent.
+    fn resize(&mut self, bytes: u64) -> io::Result<()> {
+        let (tier, old, new) = (self.reservation.tier, charge(self.key.bytes), charge(bytes));
+        if !self.key.is_estimate {
+            return Ok(());
+        } else if new > old {
+            let fits = tier.limit().is_some_and(|limit| new <= limit);
+            fits.then(|| tier.reserve(new - old)).flatten().ok_or(io::ErrorKind::OutOfMemory)?;
+        }
+        let resized = self.file.file().set_len(bytes);
+        tier.give_back(new.max(old) - if resized.is_ok() { new } else { old });
+        resized.map(|()| self.key.bytes = bytes)
     }
 
     /// Maps the finished file and gives it its public name. If another filler was first, the file
     /// keeps its private name, and is evicted like any other once we let go of it.
     pub fn publish(mut self) -> io::Result<Bytes> {
+        self.resize(self.written)?;
         let bytes = Bytes::map_locked(self.file, self.key.bytes as usize)?;
         let (private, public) = (self.reservation.name.take().unwrap_or_default(), self.key.name());
         let region = &self.reservation.tier.region;

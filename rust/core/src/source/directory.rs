@@ -9,9 +9,12 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::{Handle, Source, SourceFile, Version};
-use crate::error::{Error, Interrupt, Result};
+use super::{Found, Handle, Source, SourceFile, Version};
+use crate::error::{Error, Interrupt, Kind, Result};
+use crate::parallel;
 use crate::sys::{nanoseconds, now};
+
+const FILES_AT_ONCE: usize = 1024;
 
 pub struct Directory(pub PathBuf);
 
@@ -35,8 +38,48 @@ impl Source for Directory {
         names.iter().map(|name| find(self.0.join(name))).collect()
     }
 
-    fn open<'a>(&'a self, file: &'a SourceFile, _: Interrupt<'a>) -> Result<Box<dyn Read + 'a>> {
-        Ok(Box::new(Unchanged(open(file)?, &file.version)))
+    fn list(&self, is_wanted: &dyn Fn(&str) -> bool, interrupt: Interrupt) -> Result<Vec<Found>> {
+        let name_of = |path: &Path| path.strip_prefix(&self.0).ok()?.to_str().map(String::from);
+        let is_wanted = |path: &Path| name_of(path).is_none_or(|name| is_wanted(&name));
+        let walk = walkdir::WalkDir::new(&self.0).follow_links(true).min_depth(1).into_iter();
+        let mut names = Vec::new();
+        for entry in walk.filter_entry(|entry| is_wanted(entry.path())) {
+            Error::check(interrupt)?;
+            match entry {
+                Ok(entry) if entry.file_type().is_file() => {
+                    let path = entry.path();
+                    let unnamed = || Error::config(format_args!("the name {path:?} is not UTF-8"));
+                    names.push(name_of(path).ok_or_else(unnamed)?);
+                }
+                // A link that leads nowhere may stand for data, and must not shorten the dataset.
+                Err(cause)
+                    if cause.loop_ancestor().is_none() && cause.path().is_none_or(is_wanted) =>
+                {
+                    let (path, is_root) =
+                        (cause.path().unwrap_or(&self.0).to_owned(), cause.depth() == 0);
+                    let error = Error::io("list", &path, io::Error::from(cause));
+                    let is_hole = error.kind == Kind::NotFound && !is_root;
+                    return Err(if is_hole { Error::new(Kind::Io, error) } else { error });
+                }
+                _ => {}
+            }
+        }
+        let batches: Vec<_> = names.chunks(FILES_AT_ONCE).collect();
+        let versions = parallel::map(&batches, parallel::REQUESTS, interrupt, |names, stop| {
+            let names: Vec<_> = names.iter().map(String::as_str).collect();
+            self.find(&names, stop).into_iter().collect::<Result<Vec<_>>>()
+        })?;
+        let found = names.into_iter().zip(versions.into_iter().flatten());
+        Ok(found.map(|(name, version)| Found { name, version }).collect())
+    }
+
+    fn open<'a>(
+        &'a self,
+        file: &'a SourceFile,
+        range: Range<u64>,
+        _: Interrupt<'a>,
+    ) -> Result<Box<dyn Read + 'a>> {
+        Ok(Box::new(Unchanged(open(file)?, &file.version, range)))
     }
 
     fn read_ranges(
@@ -86,13 +129,19 @@ fn check(file: &File, expected: &Version) -> io::Result<()> {
 }
 
 /// Ends in an error if the file was written to meanwhile.
-struct Unchanged<'a>(File, &'a Version);
+struct Unchanged<'a>(File, &'a Version, Range<u64>);
 
 impl Read for Unchanged<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match rustix::io::retry_on_intr(|| rustix::io::read(&self.0, &mut *buffer))? {
-            0 => check(&self.0, self.1).map(|()| 0),
-            len => Ok(len),
+        let Self(file, version, rest) = self;
+        let len = (buffer.len() as u64).min(rest.end - rest.start) as usize;
+        let read = || rustix::io::pread(&*file, &mut buffer[..len], rest.start);
+        match rustix::io::retry_on_intr(read)? {
+            0 => check(file, version).map(|()| 0),
+            len => {
+                rest.start += len as u64;
+                Ok(len)
+            }
         }
     }
 }

@@ -1,13 +1,14 @@
 //! One version of one of a source's files. It holds no descriptor.
 
 use std::cell::Cell;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
-use super::{Source, Version, directory};
+use super::{Found, Source, Version, directory};
 use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Result};
 use crate::format::FileInfo;
@@ -17,6 +18,10 @@ use crate::sys::mapping::Bytes;
 
 /// Small enough to stay in the CPU's cache between decoding and writing.
 const PIECE_BYTES: usize = 1 << 17;
+/// From here on, several requests are quicker than one.
+const LONG_RANGE_BYTES: u64 = 16 << 20;
+
+type Observer<'a> = &'a mut dyn FnMut(&[u8]);
 
 #[derive(Clone)]
 pub struct SourceFile {
@@ -34,8 +39,7 @@ impl SourceFile {
         interrupt: Interrupt,
     ) -> Vec<Result<Self>> {
         let file = |(version, &name): (Result<Version>, &&str)| {
-            let path = source.root().join(name).into();
-            Ok(Self { source: source.clone(), name: name.into(), path, version: version? })
+            Ok(Found { name: name.into(), version: version? }.file(source))
         };
         source.find(names, interrupt).into_iter().zip(names).map(file).collect()
     }
@@ -54,6 +58,11 @@ impl SourceFile {
         Ok(self)
     }
 
+    /// Checks that it has not been written to since it had that tag.
+    pub fn written_as(self, write_tag: u64) -> Result<Self> {
+        if self.version.write_tag == write_tag { Ok(self) } else { Err(Error::changed(&self.path)) }
+    }
+
     /// `false` also if finding out would take a request.
     pub fn is_current(&self) -> bool {
         self.source.is_mounted()
@@ -66,10 +75,88 @@ impl SourceFile {
         xxh3_128_with_seed(self.name.as_bytes(), self.source.identity()) ^ self.version.tag
     }
 
-    /// Only for a file of a mounted source.
-    pub fn map(&self) -> Result<Bytes> {
-        Bytes::map(&directory::open(self)?, self.version.bytes as usize)
+    /// Only for a file of a mounted source, like the next.
+    pub fn open_mounted(&self) -> Result<std::fs::File> {
+        directory::open(self)
+    }
+
+    pub fn map(&self, range: Range<u64>) -> Result<Bytes> {
+        self.check_holds(&range)?;
+        Bytes::map(&self.open_mounted()?, range.start as usize..range.end as usize)
             .map_err(|cause| Error::io("map", &self.path, cause))
+    }
+
+    pub fn whole(&self) -> Range<u64> {
+        0..self.version.bytes
+    }
+
+    pub fn undecodable(&self, cause: io::Error) -> Error {
+        let flawed =
+            |cause| Error::corrupt(&self.path, format_args!("it does not decompress ({cause})"));
+        cause.downcast().unwrap_or_else(flawed)
+    }
+
+    pub fn read_range(&self, range: Range<u64>, interrupt: Interrupt) -> Result<Vec<u8>> {
+        self.read_ranges(&[range], interrupt).map(|mut read| read.remove(0))
+    }
+
+    pub fn read_ranges(&self, ranges: &[Range<u64>], interrupt: Interrupt) -> Result<Vec<Vec<u8>>> {
+        ranges.iter().try_for_each(|range| self.check_holds(range))?;
+        let is_short = |range: &Range<u64>| range.end - range.start < LONG_RANGE_BYTES;
+        if self.source.is_mounted() || self.version.has_ranges && ranges.iter().all(is_short) {
+            let ranges: Vec<_> = ranges.iter().map(|range| (self, range.clone())).collect();
+            return self.source.read_ranges(&ranges, interrupt);
+        }
+        let read = |range: &Range<u64>| {
+            let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
+            let read = self.source.open(self, range.clone(), interrupt)?.read_to_end(&mut bytes);
+            read.map(|_| bytes).map_err(|cause| self.undecodable(cause))
+        };
+        ranges.iter().map(read).collect()
+    }
+
+    /// Lets `read` at as much of a range's content as it wants.
+    pub fn stream<T>(
+        &self,
+        range: Range<u64>,
+        compression: Option<Compression>,
+        interrupt: Interrupt,
+        read: impl FnOnce(&mut dyn BufRead) -> Result<T>,
+    ) -> Result<T> {
+        self.check_holds(&range)?;
+        let mut input = self.source.open(self, range, interrupt)?;
+        let mut input = ReadWith(|buffer: &mut [u8]| {
+            Error::check(interrupt).map_err(io::Error::other).and_then(|()| input.read(buffer))
+        });
+        self.watch(&mut input, None, |input| {
+            let mut input = BufReader::with_capacity(PIECE_BYTES, input);
+            let Some(method) = compression else { return read(&mut input) };
+            let content = method.decoder(input).map_err(|cause| self.undecodable(cause))?;
+            read(&mut BufReader::with_capacity(PIECE_BYTES, content))
+        })
+    }
+
+    /// For a reader that may need little of it, or nothing.
+    pub fn rest_from(&self, mut at: u64, interrupt: Interrupt) -> impl BufRead {
+        let read = move |buffer: &mut [u8]| {
+            let end = self.version.bytes.min(at + buffer.len() as u64);
+            let range = std::mem::replace(&mut at, end)..end;
+            let bytes =
+                if range.is_empty() { Ok(Vec::new()) } else { self.read_range(range, interrupt) };
+            bytes.map_err(io::Error::other)?.as_slice().read(buffer)
+        };
+        BufReader::with_capacity(PIECE_BYTES, ReadWith(read))
+    }
+
+    fn check_holds(&self, range: &Range<u64>) -> Result<()> {
+        let (size, end) = (self.version.bytes, range.end);
+        match range.start <= end && end <= size {
+            true => Ok(()),
+            false => Err(Error::corrupt(
+                &self.path,
+                format_args!("it has {size} bytes, and should have {end} or more"),
+            )),
+        }
     }
 
     pub fn read_all(&self, interrupt: Interrupt) -> Result<Vec<u8>> {
@@ -77,7 +164,7 @@ impl SourceFile {
         let read = |input: &mut dyn Read| {
             input.read_to_end(&mut bytes).map_err(|cause| Error::io("read", &self.path, cause))
         };
-        self.watch(&mut self.source.open(self, interrupt)?, &mut |_| {}, read)?;
+        self.watch(&mut self.source.open(self, self.whole(), interrupt)?, None, read)?;
         Ok(bytes)
     }
 
@@ -87,7 +174,7 @@ impl SourceFile {
         interrupt: Interrupt,
         read: impl FnOnce(&mut dyn Read) -> Result<T>,
     ) -> Result<(T, u64)> {
-        self.read_hashing_from(&mut self.source.open(self, interrupt)?, read)
+        self.read_hashing_from(&mut self.source.open(self, self.whole(), interrupt)?, read)
     }
 
     /// The same for a copy of its content.
@@ -97,7 +184,7 @@ impl SourceFile {
         read: impl FnOnce(&mut dyn Read) -> Result<T>,
     ) -> Result<(T, u64)> {
         let mut hasher = Xxh3::new();
-        let value = self.watch(input, &mut |piece| hasher.update(piece), read)?;
+        let value = self.watch(input, Some(&mut |piece| hasher.update(piece)), read)?;
         Ok((value, hasher.digest()))
     }
 
@@ -112,7 +199,7 @@ impl SourceFile {
         sink: Sink,
     ) -> Result<()> {
         let flawed = |problem: std::fmt::Arguments| Error::corrupt(&self.path, problem);
-        let failed = |cause| flawed(format_args!("it does not decompress ({cause})"));
+        let failed = |cause| self.undecodable(cause);
         let read = |input: &mut dyn Read| {
             let mut content: Box<dyn Read> = match compression {
                 Some(method) => {
@@ -139,7 +226,7 @@ impl SourceFile {
         };
         let mut hasher = info.hash.map(|(algorithm, _)| algorithm.hasher());
         let mut hash = |piece: &[u8]| hasher.iter_mut().for_each(|hasher| hasher.update(piece));
-        self.watch(&mut self.source.open(self, interrupt)?, &mut hash, read)?;
+        self.watch(&mut self.source.open(self, self.whole(), interrupt)?, Some(&mut hash), read)?;
         match (info.hash, hasher.map(Hasher::finish_hex)) {
             (Some((algorithm, listed)), Some(found)) if !found.eq_ignore_ascii_case(listed) => {
                 let name = algorithm.name();
@@ -153,13 +240,13 @@ impl SourceFile {
     fn watch<T>(
         &self,
         input: &mut dyn Read,
-        see: &mut dyn FnMut(&[u8]),
+        mut see: Option<Observer>,
         read: impl FnOnce(&mut dyn Read) -> Result<T>,
     ) -> Result<T> {
-        let failure = Cell::new(None);
+        let (failure, is_seen) = (Cell::new(None), see.is_some());
         let mut watched = ReadWith(|buffer: &mut [u8]| match input.read(buffer) {
             Ok(len) => {
-                see(&buffer[..len]);
+                see.iter_mut().for_each(|see| see(&buffer[..len]));
                 Ok(len)
             }
             Err(cause) => {
@@ -168,7 +255,10 @@ impl SourceFile {
                 Err(io::ErrorKind::Other.into())
             }
         });
-        let value = read(&mut watched).inspect(|_| drop(io::copy(&mut watched, &mut io::sink())));
+        let value = read(&mut watched);
+        if value.is_ok() && is_seen {
+            let _ = io::copy(&mut watched, &mut io::sink());
+        }
         failure.take().map_or(value, Err)
     }
 }

@@ -30,6 +30,19 @@ pub struct Version {
     handle: Handle,
 }
 
+/// A file in a listing.
+pub struct Found {
+    pub name: String,
+    pub version: Version,
+}
+
+impl Found {
+    pub fn file(self, source: &Arc<dyn Source>) -> SourceFile {
+        let (source, path) = (source.clone(), source.root().join(&self.name).into());
+        SourceFile { source, name: self.name.into(), path, version: self.version }
+    }
+}
+
 /// What makes sure that a read gets this version.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Handle {
@@ -55,10 +68,14 @@ pub trait Source: Send + Sync {
 
     fn find(&self, names: &[&str], interrupt: Interrupt) -> Vec<Result<Version>>;
 
-    /// All of the file. An `io::Error` may wrap an [`Error`](crate::Error).
+    /// Every file below it, leaving out the files and directories whose names are not wanted.
+    fn list(&self, is_wanted: &dyn Fn(&str) -> bool, interrupt: Interrupt) -> Result<Vec<Found>>;
+
+    /// An `io::Error` may wrap an [`Error`](crate::Error).
     fn open<'a>(
         &'a self,
         file: &'a SourceFile,
+        range: Range<u64>,
         interrupt: Interrupt<'a>,
     ) -> Result<Box<dyn Read + 'a>>;
 

@@ -79,26 +79,31 @@ impl From<Vec<u8>> for Bytes {
 impl Bytes {
     /// Maps a file, and keeps its locks until dropped.
     pub fn map_locked(file: LockFile, len: usize) -> io::Result<Self> {
-        let mut bytes = Self::map(file.file(), len)?;
+        let mut bytes = Self::map(file.file(), 0..len)?;
         if let Backing::File { _descriptor, .. } = &mut bytes.backing {
             *_descriptor = file.kept_if_mapping_is_not_enough();
         }
         Ok(bytes)
     }
 
-    /// Maps the first `len` bytes of a file.
-    pub fn map(file: &File, len: usize) -> io::Result<Self> {
-        let tail_start =
-            len.saturating_sub(1) / rustix::param::page_size() * rustix::param::page_size();
-        let mut tail = vec![0; len - tail_start];
+    pub fn map(file: &File, range: std::ops::Range<usize>) -> io::Result<Self> {
+        let page_of = |at: usize| at / rustix::param::page_size() * rustix::param::page_size();
+        let (offset, tail_start) = (page_of(range.start), page_of(range.end.saturating_sub(1)));
+        let mut tail = vec![0; if range.is_empty() { 0 } else { range.end - tail_start }];
         std::os::unix::fs::FileExt::read_exact_at(file, &mut tail, tail_start as u64)?;
         let at = tail.iter().rposition(|&byte| byte != 0).unwrap_or(0);
-        let sentinel = (tail_start + at, *tail.get(at).ok_or(io::ErrorKind::UnexpectedEof)?);
-        let mapped = Mapped::new(|| MmapOptions::new().len(len).map_raw_read_only(file))?;
+        let value = *tail.get(at).ok_or(io::ErrorKind::UnexpectedEof)?;
+        let mut options = MmapOptions::new();
+        options.offset(offset as u64).len(range.end - offset);
+        let mapped = Mapped::new(|| options.map_raw_read_only(file))?;
         Ok(Self {
-            start: mapped.start,
-            len,
-            backing: Backing::File { mapped, sentinel, _descriptor: None },
+            start: mapped.start.wrapping_add(range.start - offset),
+            len: range.len(),
+            backing: Backing::File {
+                mapped,
+                sentinel: (tail_start - offset + at, value),
+                _descriptor: None,
+            },
         })
     }
 
@@ -114,8 +119,8 @@ impl Bytes {
         let Some((guard, _)) = mapped.parts.get() else { return false };
         // Keeps the caller's copies ahead of the checks.
         fence(Ordering::Acquire);
-        // SAFETY: `at` is below `len`, and a fault is absorbed by the guard.
-        let found = unsafe { self.start.add(*at).read_volatile() };
+        // SAFETY: `at` is inside the mapping, and a fault is absorbed by the guard.
+        let found = unsafe { mapped.start.add(*at).read_volatile() };
         fence(Ordering::Acquire);
         found == *value && !guard.is_damaged()
     }

@@ -1,22 +1,24 @@
-//! `index.json`.
+//! The entries of `index.json`.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io::Read;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{column, header_bytes};
+use super::{Mds, column, text};
 use crate::error::Error;
 use crate::format::json::{JsonReader, without_position};
-use crate::format::{FileInfo, Flaw, Listing, ShardInfo};
+use crate::format::layout::table_bytes;
+use crate::format::listing::check_inside;
+use crate::format::{FileInfo, Flaw, Layout, Listing, Part, ShardInfo};
 use crate::hash::Algorithm;
 use crate::schema::{Kind, Schema};
 
 const VERSION: u64 = 2;
+const FORMATS: [&str; 5] = ["mds", "json", "csv", "tsv", "xsv"];
 
 #[derive(Deserialize)]
 struct Entry<'a> {
@@ -28,6 +30,10 @@ struct Entry<'a> {
     column_names: Option<&'a RawValue>,
     column_encodings: Option<&'a RawValue>,
     column_sizes: Option<&'a RawValue>,
+    // Of text shards.
+    columns: Option<&'a RawValue>,
+    newline: Option<&'a RawValue>,
+    separator: Option<&'a RawValue>,
     raw_data: FileEntry<'a>,
     zip_data: Option<FileEntry<'a>>,
 }
@@ -41,8 +47,19 @@ struct FileEntry<'a> {
     hashes: BTreeMap<String, String>,
 }
 
-#[derive(Default)]
-struct Parser {
+/// What shmstream's own writer adds.
+#[derive(Default, Deserialize)]
+struct Extra {
+    structure: Option<serde_json::Value>,
+    /// For columns of bytes that came from another format, how that one decodes them.
+    #[serde(default)]
+    encodings: BTreeMap<String, String>,
+}
+
+pub struct Parser {
+    version: Option<u64>,
+    has_shards: bool,
+    extra: Extra,
     listing: Listing,
     required_hash: Option<Algorithm>,
     /// By the text of their columns.
@@ -53,47 +70,78 @@ struct Parser {
     refusal: Option<String>,
 }
 
-pub fn parse(path: &Path, text: &mut dyn Read, hash: Option<Algorithm>) -> crate::Result<Listing> {
-    let mut parser = Parser { required_hash: hash, ..Parser::default() };
-    let (mut version, mut has_shards) = (None, false);
-    let read = JsonReader::read_object(text, |reader, key| match key {
-        "version" => reader.value().map(|number: u64| version = Some(number)),
-        "shards" if std::mem::replace(&mut has_shards, true) => Err("it has two lists".into()),
-        "shards" => reader.array(|reader| {
-            let number = parser.entries;
-            let added = reader.borrowed(|text| text.parse()?.map(|e| parser.add(e)).transpose());
-            added.map_err(|flaw| format!("shard {number}: {flaw}"))
-        }),
-        _ => reader.skip(),
-    });
-    let flaw = match (read, version) {
-        (Err(flaw), _) => format!("not a valid MDS index: {flaw}"),
-        (_, Some(VERSION)) if has_shards => {
-            let refused = |reason| Err(Error::config(format_args!("{}: {reason}", path.display())));
-            return parser.refusal.map_or(Ok(parser.listing), refused);
-        }
-        (_, Some(version)) if has_shards => {
-            format!("its version is {version}, and only {VERSION} is known")
-        }
-        _ => "not an MDS index: it lacks `shards` or `version`".into(),
-    };
-    Err(Error::corrupt(path, flaw))
-}
-
 impl Parser {
+    pub fn new(required_hash: Option<Algorithm>) -> Self {
+        let (version, has_shards, extra, known_schemas, columns_text, entries, refusal) =
+            Default::default();
+        let listing = Listing::new(&Mds);
+        Self {
+            version,
+            has_shards,
+            extra,
+            listing,
+            required_hash,
+            known_schemas,
+            columns_text,
+            entries,
+            refusal,
+        }
+    }
+
+    pub fn has_shards(&self) -> bool {
+        self.has_shards
+    }
+
+    pub fn read(&mut self, reader: &mut JsonReader, key: &str) -> Result<(), Flaw> {
+        match key {
+            "version" => reader.value().map(|number| self.version = Some(number)),
+            "shmstream" => reader.value().map(|extra| self.extra = extra),
+            _ if std::mem::replace(&mut self.has_shards, true) => Err("it has two lists".into()),
+            _ => reader.array(|reader| {
+                let number = self.entries;
+                let added = reader.borrowed(|text| text.parse()?.map(|e| self.add(e)).transpose());
+                added.map_err(|flaw| format!("shard {number}: {flaw}"))
+            }),
+        }
+    }
+
+    pub fn finish(mut self, path: &Path) -> crate::Result<Listing> {
+        self.listing.structure = self.extra.structure.map(|node| node.to_string());
+        for column in self.listing.schemas.iter_mut().flatten() {
+            if let (Kind::Bytes | Kind::Encoded, Some(own)) =
+                (&column.kind, self.extra.encodings.get(&column.name))
+            {
+                (column.kind, column.encoding) = (Kind::Encoded, own.clone());
+            }
+        }
+        let flaw = match self.version.filter(|_| self.has_shards) {
+            Some(VERSION) => {
+                let refused = |reason| Err(crate::format::refusal(path, reason));
+                return self.refusal.map_or(Ok(self.listing), refused);
+            }
+            Some(version) => format!("its version is {version}, and only {VERSION} is known"),
+            None => "not an MDS index: it lacks `shards` or `version`".into(),
+        };
+        Err(Error::corrupt(path, flaw))
+    }
+
     fn add(&mut self, entry: Entry) -> Result<(), Flaw> {
         let (number, format) = (self.entries, &entry.format);
         self.entries += 1;
-        if format != "mds" {
+        if !FORMATS.contains(&&**format) {
             let reason = || {
-                format!("shard {number} has the format {format:?}, and only \"mds\" can be read")
+                format!(
+                    "shard {number} has the format {format:?}, and only {FORMATS:?} can be read"
+                )
             };
             self.refusal.get_or_insert_with(reason);
             return Ok(());
         } else if entry.samples == 0 {
             return Ok(());
         }
-        let shard = entry.shard(self.schema_of(&entry)?, self.required_hash)?;
+        let part = Part { stored_bytes: entry.raw_data.bytes, ..Part::default() };
+        let mut shard = entry.shard(self.schema_of(&entry)?, self.required_hash)?;
+        shard.part = (format != "mds").then_some(&part);
         if let (Some(hash), FileInfo { name, hash: None, .. }) =
             (self.required_hash, shard.stored())
         {
@@ -108,18 +156,54 @@ impl Parser {
     }
 
     fn schema_of(&mut self, entry: &Entry) -> Result<u32, Flaw> {
-        let columns = [entry.column_names, entry.column_encodings, entry.column_sizes]
-            .map(|list| list.map_or("null", RawValue::get));
+        let Entry { column_names, column_encodings, column_sizes, .. } = *entry;
+        let texts = [
+            column_names,
+            column_encodings,
+            column_sizes,
+            entry.columns,
+            entry.newline,
+            entry.separator,
+        ]
+        .map(|list| list.map_or("null", RawValue::get));
         self.columns_text.clear();
-        self.columns_text.extend(columns);
+        self.columns_text.extend(texts.into_iter().chain([&*entry.format]));
         if let Some(&known) = self.known_schemas.get(&self.columns_text) {
             return Ok(known);
         }
-        let (schema, number) = (parse_schema(columns)?, self.listing.schemas.len() as u32);
+        let [names, encodings, sizes, columns, newline, separator] = texts;
+        let (schema, layout, dialect) = match &*entry.format {
+            "mds" => (parse_schema([names, encodings, sizes])?, Layout::Mds, Vec::new()),
+            format => {
+                let mark = |text| parse_json(text).ok().filter(|mark: &String| !mark.is_empty());
+                let newline = mark(newline).ok_or("it has no newline")?;
+                let (pairs, separator): (Vec<_>, _) = match format {
+                    "json" => (
+                        parse_json::<BTreeMap<String, String>>(columns)?.into_iter().collect(),
+                        None,
+                    ),
+                    _ => {
+                        let own =
+                            [("csv", ","), ("tsv", "\t")].into_iter().find(|(f, _)| *f == format);
+                        let separator =
+                            own.map(|(_, mark)| mark.into()).or_else(|| mark(separator));
+                        let (names, encodings): (Vec<_>, Vec<_>) =
+                            (parse_json(names)?, parse_json(encodings)?);
+                        (
+                            names.into_iter().zip(encodings).collect(),
+                            Some(separator.ok_or("it has no separator")?),
+                        )
+                    }
+                };
+                let columns = pairs.iter().map(|(name, encoding)| text::column(name, encoding));
+                let dialect = [newline].into_iter().chain(separator).collect();
+                (columns.collect::<Result<_, _>>()?, Layout::Records, dialect)
+            }
+        };
         for column in &schema {
             self.listing.describe(format!("{}\0{}\0", column.name, column.encoding).as_bytes());
         }
-        self.listing.schemas.push(schema);
+        let number = self.listing.add_schema(schema, layout, dialect);
         self.known_schemas.insert(self.columns_text.clone(), number);
         Ok(number)
     }
@@ -164,7 +248,7 @@ impl Entry<'_> {
         if bytes > u64::from(u32::MAX) {
             return Err(format!("it claims {bytes} bytes, and an MDS shard is below 4 GiB"));
         }
-        if header_bytes(samples) as u64 > bytes {
+        if self.format == "mds" && table_bytes(samples) as u64 > bytes {
             return Err(format!("{samples} samples cannot fit in {bytes} bytes"));
         }
         let compressed =
@@ -174,17 +258,13 @@ impl Entry<'_> {
                 }
                 _ => None,
             };
-        Ok(ShardInfo { samples, schema, raw: self.raw_data.file(hash)?, compressed })
+        Ok(ShardInfo { samples, schema, raw: self.raw_data.file(hash)?, compressed, part: None })
     }
 }
 
 impl FileEntry<'_> {
     fn file(&self, required: Option<Algorithm>) -> Result<FileInfo<'_>, Flaw> {
-        let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        let path = Path::new(&*self.basename);
-        if !path.components().all(is_inside) || path.file_name().is_none() {
-            return Err(format!("the file name {:?} leads outside the dataset", self.basename));
-        }
+        check_inside(&self.basename)?;
         let hashes = self.hashes.iter();
         let known = hashes.filter_map(|(name, hex)| Some((name.parse().ok()?, &**hex)));
         let hash = known.filter(|(algorithm, _)| required.is_none_or(|r| r == *algorithm)).min();

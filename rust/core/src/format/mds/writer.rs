@@ -1,8 +1,8 @@
 //! Builds one shard in memory.
 
-use super::{WORD, header_bytes};
 use crate::compression::Compression;
 use crate::format::Flaw;
+use crate::format::layout::{WORD, table_bytes};
 use crate::hash::Algorithm;
 use crate::schema::Schema;
 
@@ -52,7 +52,7 @@ impl ShardBuilder {
                 None => bytes += WORD + value.len(),
             }
         }
-        if header_bytes(1) + self.config.len() + bytes > MAX_SHARD_BYTES {
+        if table_bytes(1) + self.config.len() + bytes > MAX_SHARD_BYTES {
             return Err(format!("it has {bytes} bytes, and an MDS shard is below 4 GiB"));
         }
         if self.samples() > 0 && self.bytes() + WORD + bytes > self.size_limit {
@@ -96,6 +96,6 @@ impl ShardBuilder {
 
     /// Where the first sample will be in the file.
     fn start(&self) -> usize {
-        header_bytes(self.ends.len() as u32) + self.config.len()
+        table_bytes(self.ends.len() as u32) + self.config.len()
     }
 }

@@ -32,8 +32,8 @@ pub struct Download<'a> {
     object: Object,
     version: &'a Version,
     interrupt: Interrupt<'a>,
-    /// Where the first part starts that has not been asked for.
-    asked_to: u64,
+    /// What has not been asked for yet.
+    rest: Range<u64>,
     parts: VecDeque<(Receiver<Piece>, JoinHandle<()>)>,
     piece: Bytes,
 }
@@ -43,10 +43,11 @@ impl<'a> Download<'a> {
         connection: &'a Connection,
         object: Object,
         version: &'a Version,
+        rest: Range<u64>,
         interrupt: Interrupt<'a>,
     ) -> Self {
-        let (asked_to, parts, piece) = Default::default();
-        Self { connection, object, version, interrupt, asked_to, parts, piece }
+        let (parts, piece) = Default::default();
+        Self { connection, object, version, interrupt, rest, parts, piece }
     }
 
     fn ask_ahead(&mut self) {
@@ -55,9 +56,9 @@ impl<'a> Download<'a> {
                 true => (PART_BYTES, PIECES_OF_PART),
                 false => (self.version.bytes, PIECES_OF_OBJECT),
             };
-        while self.parts.len() < PARTS_AT_ONCE && self.asked_to < self.version.bytes {
-            let range = self.asked_to..(self.asked_to + part_bytes).min(self.version.bytes);
-            self.asked_to = range.end;
+        while self.parts.len() < PARTS_AT_ONCE && !self.rest.is_empty() {
+            let range = self.rest.start..(self.rest.start + part_bytes).min(self.rest.end);
+            self.rest.start = range.end;
             let (sender, receiver) = mpsc::channel(pieces);
             let (client, object) = (self.connection.client.clone(), self.object.clone());
             let version = self.version.clone();
@@ -178,7 +179,9 @@ async fn request(
     let meta = &response.meta;
     let is_same = match etag.zip(etag_of(meta)) {
         Some((expected, found)) => {
-            expected.trim_start_matches("W/") == found.trim_start_matches("W/")
+            let [a, b] =
+                [expected, found].map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+            a == b
         }
         None => nanoseconds(meta.last_modified.timestamp(), 0) == version.modified,
     };

@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path as Key;
-use object_store::{ObjectStore, ObjectStoreExt, PutPayload};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use client::Object;
@@ -22,7 +22,7 @@ use download::Download;
 use runtime::Connection;
 pub use stores::{Endpoint, Service};
 
-use super::{Handle, Source, SourceFile, Version};
+use super::{Found, Handle, Source, SourceFile, Version};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::sys::fork::PerProcess;
 use crate::sys::{SECOND, nanoseconds};
@@ -42,20 +42,6 @@ impl Remote {
     pub fn new(endpoint: Endpoint, prefix: String, root: String, server: &str) -> Self {
         let identity = xxh3_64(format!("{server}\0{root}").as_bytes());
         Self { endpoint, prefix, root: root.into(), identity, connection: PerProcess::new() }
-    }
-
-    /// Every name below the prefix.
-    pub fn list(&self, interrupt: Interrupt) -> Result<Vec<String>> {
-        let (connection, object) = (self.connection()?, self.object("list", "")?);
-        let list = |store: Arc<dyn ObjectStore>| store.list(Some(&object.key)).try_collect();
-        let (found, _): (Vec<_>, _) =
-            connection.wait(connection.client.request(&object, list), interrupt)??;
-        let name = |key: &Key| {
-            let parts: Vec<_> = key.prefix_match(&object.key)?.collect();
-            Some(parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>().join("/"))
-        };
-        let names = found.iter().filter_map(|meta| name(&meta.location));
-        Ok(names.filter(|name| !name.is_empty()).collect())
     }
 
     pub fn put(&self, name: &str, content: Vec<u8>, interrupt: Interrupt) -> Result<()> {
@@ -99,24 +85,30 @@ impl Remote {
         let key = &object.key;
         let head = |store: Arc<dyn ObjectStore>| async move { store.head(key).await };
         let (meta, answer) = self.connection()?.client.request(&object, head).await?;
+        Ok(self.version_of(&meta, answer.date, answer.accepts_ranges))
+    }
+
+    /// `seen` is the time of the answer.
+    fn version_of(&self, meta: &ObjectMeta, seen: i64, accepts_ranges: bool) -> Version {
         let modified = nanoseconds(meta.last_modified.timestamp(), 0);
         // A date has whole seconds, so the file can change again under the same one.
-        let is_settled = modified != 0 && answer.date - modified >= 2 * SECOND;
-        let etag = download::etag_of(&meta);
+        let is_settled = modified != 0 && seen - modified >= 2 * SECOND;
+        let etag = download::etag_of(meta);
         // A web server makes its ETags from that date.
         let is_web = self.endpoint.service == Service::Http;
-        let validator = etag.map(String::from).unwrap_or_else(|| modified.to_string());
+        // Some services quote it in one answer and not in another.
+        let validator = etag.map_or_else(|| modified.to_string(), |etag| etag.replace('"', ""));
         let tag = xxh3_128(format!("{}\0{validator}", meta.size).as_bytes());
-        Ok(Version {
+        Version {
             bytes: meta.size,
             tag,
             write_tag: tag as u64,
             is_vague: !is_settled && (etag.is_none() || is_web && modified != 0),
             modified,
-            seen: answer.date,
-            has_ranges: answer.accepts_ranges || !is_web,
+            seen,
+            has_ranges: accepts_ranges || !is_web,
             handle: Handle::Etag(etag.map(Into::into)),
-        })
+        }
     }
 }
 
@@ -144,13 +136,34 @@ impl Source for Remote {
         found.unwrap_or_else(|error| vec![Err(error); names.len()])
     }
 
+    fn list(&self, is_wanted: &dyn Fn(&str) -> bool, interrupt: Interrupt) -> Result<Vec<Found>> {
+        if self.endpoint.service == Service::Http {
+            let problem =
+                format_args!("cannot list {}: a web server has no listing", self.root.display());
+            return Err(Error::new(Kind::NotFound, problem)
+                .advising("Name the files, as in part-{00..99}.tar"));
+        }
+        let (connection, object) = (self.connection()?, self.object("list", "")?);
+        let list = |store: Arc<dyn ObjectStore>| store.list(Some(&object.key)).try_collect();
+        let (listed, answer): (Vec<_>, _) =
+            connection.wait(connection.client.request(&object, list), interrupt)??;
+        let found = |meta: ObjectMeta| {
+            let parts: Vec<_> = meta.location.prefix_match(&object.key)?.collect();
+            let name = parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>().join("/");
+            let version = self.version_of(&meta, answer.date, true);
+            (!name.is_empty() && is_wanted(&name)).then_some(Found { name, version })
+        };
+        Ok(listed.into_iter().filter_map(found).collect())
+    }
+
     fn open<'a>(
         &'a self,
         file: &'a SourceFile,
+        range: Range<u64>,
         interrupt: Interrupt<'a>,
     ) -> Result<Box<dyn Read + 'a>> {
         let object = self.object("read", &file.name)?;
-        Ok(Box::new(Download::new(self.connection()?, object, &file.version, interrupt)))
+        Ok(Box::new(Download::new(self.connection()?, object, &file.version, range, interrupt)))
     }
 
     fn read_ranges(

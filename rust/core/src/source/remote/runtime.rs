@@ -11,11 +11,10 @@ use tokio::task::JoinHandle;
 
 use super::Endpoint;
 use super::client::Client;
-use crate::error::{Error, Interrupt, Kind, Result};
+use crate::error::{Error, INTERRUPT_INTERVAL, Interrupt, Kind, Result};
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;
 
-const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 /// Of the threads that look up names.
 const HELPER_LIFETIME: Duration = Duration::from_millis(100);
 

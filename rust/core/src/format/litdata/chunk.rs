@@ -1,0 +1,181 @@
+//! The forms of a chunk that cannot be read where they lie.
+
+use std::io::{self, Cursor, Read, Seek};
+use std::ops::Range;
+
+use arrow_array::RecordBatchReader;
+use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_schema::ArrowError;
+
+use crate::compression::Compression;
+use crate::error::{Error, Interrupt, Result};
+use crate::format::layout::{WORD, table_bytes};
+use crate::format::survey::Piece;
+use crate::format::{Layout, Records, Task, arrow};
+use crate::schema::Schema;
+use crate::source::SourceFile;
+
+const FRAMED_MAGIC: &[u8] = b"LDFZ01\0\0\x01\0";
+const FRAMED_HEADER_BYTES: usize = 24;
+const FRAME_ENTRY_BYTES: usize = 24;
+const FOOTER_MAGIC: &[u8] = b"LDARW01\0";
+const TRAILER_BYTES: u64 = 12;
+const IPC_FILE_MAGIC: &[u8] = b"ARROW1";
+/// Where the stream starts in an IPC file.
+const IPC_FILE_PREFIX_BYTES: usize = 8;
+/// Offsets have 32 bits.
+const MAX_CHUNK_BYTES: u64 = 1 << 32;
+
+pub fn rewrite(task: &Task, out: &mut Records) -> Result<()> {
+    let Task { file, part, interrupt, .. } = *task;
+    let layout = task.listing.layouts[task.info.schema as usize];
+    let failed = |cause| file.undecodable(cause);
+    if layout == Layout::Records {
+        let span = footer_span(file, interrupt)?.ok_or_else(|| Error::changed(&file.path))?;
+        let footer = Cursor::new(file.read_range(span, interrupt)?);
+        let failed = |cause| bad_footer(file, cause);
+        return batches(footer, task).map_err(failed)?.try_for_each(|batch| {
+            arrow::write(&batch.map_err(failed)?, &serde_json::Value::Null, task, out)
+        });
+    }
+    file.stream(0..file.version.bytes, None, interrupt, |input| {
+        let head = input.fill_buf().map_err(failed)?;
+        let (is_framed, compression) =
+            (head.starts_with(FRAMED_MAGIC), Compression::of_content(head));
+        let mut content: Box<dyn Read> = match compression.filter(|method| method.is_zstd()) {
+            Some(method) => method.decoder(input).map_err(failed)?,
+            None => Box::new(input),
+        };
+        let is_by_item = task.listing.dialects[task.info.schema as usize] == ["sample"];
+        if layout == Layout::Rows {
+            io::copy(&mut (&mut content).take(part.span.start), &mut io::sink()).map_err(failed)?;
+            let wanted = part.span.end - part.span.start;
+            let is_whole = out.pour(file, &mut content.take(wanted))? == wanted;
+            return if is_whole { Ok(()) } else { Err(task.corrupt("it has too few tokens")) };
+        } else if !is_framed && !is_by_item {
+            return out.pour(file, &mut content.take(MAX_CHUNK_BYTES)).map(drop);
+        }
+        let mut chunk = Vec::with_capacity(file.version.bytes.min(MAX_CHUNK_BYTES) as usize);
+        content.take(MAX_CHUNK_BYTES).read_to_end(&mut chunk).map_err(failed)?;
+        let unpack = if is_framed { unpack_frames } else { unpack_items };
+        unpack(&chunk, task, out)?.ok_or_else(|| task.corrupt("its table is impossible"))
+    })
+}
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = usize> + Clone {
+    bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize)
+}
+
+/// `None` if the items would end beyond what a table can say.
+fn table(samples: u32, ends: impl Iterator<Item = usize>) -> Option<Vec<u8>> {
+    let offsets = ends.map(|end| u32::try_from(table_bytes(samples) + end).ok());
+    let words: Option<Vec<_>> = [Some(samples)].into_iter().chain(offsets).collect();
+    Some(words?.into_iter().flat_map(u32::to_le_bytes).collect())
+}
+
+/// After its header come the offsets in the unpacked items, a list of frames, and the frames.
+fn unpack_frames(chunk: &[u8], task: &Task, out: &mut Records) -> Result<Option<()>> {
+    let samples = task.info.samples;
+    let parts = || {
+        let (header, rest) = chunk.split_at_checked(FRAMED_HEADER_BYTES)?;
+        let (offsets, rest) = rest.split_at_checked(table_bytes(samples) - WORD)?;
+        let header: Vec<_> = words(header).collect();
+        let frames =
+            rest.get(..header[5] * FRAME_ENTRY_BYTES).filter(|_| header[3] == samples as usize)?;
+        Some((table(samples, words(offsets))?, frames))
+    };
+    let Some((table, frames)) = parts() else { return Ok(None) };
+    out.raw(&table)?;
+    let (mut unpacker, mut items, mut total) = (Unpacker::new(task)?, Vec::new(), 0);
+    for entry in frames.chunks(FRAME_ENTRY_BYTES) {
+        let entry: Vec<_> = words(entry).collect();
+        let frame = chunk.get(entry[2] | entry[3] << 32..).and_then(|rest| rest.get(..entry[4]));
+        total += entry[5] as u64;
+        let Some(frame) = frame.filter(|_| total < MAX_CHUNK_BYTES) else { return Ok(None) };
+        items.clear();
+        unpacker.append(frame, entry[5], &mut items)?;
+        out.raw(&items)?;
+    }
+    Ok(Some(()))
+}
+
+/// It has a plain table, and each item is a frame.
+fn unpack_items(chunk: &[u8], task: &Task, out: &mut Records) -> Result<Option<()>> {
+    let Some(offsets) = chunk.get(WORD..table_bytes(task.info.samples)) else { return Ok(None) };
+    let (mut unpacker, mut items, mut ends) = (Unpacker::new(task)?, Vec::new(), vec![0]);
+    for (start, end) in words(offsets).zip(words(offsets).skip(1)) {
+        let Some(frame) = chunk.get(start..end) else { return Ok(None) };
+        // The index can say that of chunks that were stored plain.
+        if !Compression::of_content(frame).is_some_and(Compression::is_zstd) && items.is_empty() {
+            return out.raw(chunk).map(Some);
+        }
+        let size = zstd::zstd_safe::get_frame_content_size(frame).ok().flatten();
+        let Some(size) = size.filter(|&size| size < MAX_CHUNK_BYTES - items.len() as u64) else {
+            return Ok(None);
+        };
+        unpacker.append(frame, size as usize, &mut items)?;
+        ends.push(items.len());
+    }
+    let Some(table) = table(task.info.samples, ends.into_iter()) else { return Ok(None) };
+    out.raw(&table).and_then(|()| out.raw(&items)).map(Some)
+}
+
+struct Unpacker<'a>(zstd::bulk::Decompressor<'static>, &'a Task<'a>);
+
+impl<'a> Unpacker<'a> {
+    fn new(task: &'a Task) -> Result<Self> {
+        Ok(Self(zstd::bulk::Decompressor::new().map_err(|e| task.file.undecodable(e))?, task))
+    }
+
+    fn append(&mut self, frame: &[u8], size: usize, items: &mut Vec<u8>) -> Result<()> {
+        let (Self(decompressor, task), start) = (self, items.len() as u64);
+        Error::check(task.interrupt)?;
+        items.try_reserve(size).map_err(|_| Error::out_of_memory(size as u64, "a chunk"))?;
+        let mut end = Cursor::new(items);
+        end.set_position(start);
+        let unpacked = decompressor.decompress_to_buffer(frame, &mut end);
+        unpacked.map(drop).map_err(|cause| task.file.undecodable(cause))
+    }
+}
+
+fn footer_span(file: &SourceFile, interrupt: Interrupt) -> Result<Option<Range<u64>>> {
+    let Some(end) = file.version.bytes.checked_sub(TRAILER_BYTES) else { return Ok(None) };
+    let trailer = file.read_range(end..file.version.bytes, interrupt)?;
+    let len = words(&trailer).next().filter(|_| trailer.ends_with(FOOTER_MAGIC));
+    Ok(len.and_then(|len| end.checked_sub(len as u64)).map(|start| start..end))
+}
+
+fn bad_footer(file: &SourceFile, cause: ArrowError) -> Error {
+    Error::corrupt(&file.path, format_args!("its Arrow footer does not decode ({cause})"))
+}
+
+/// The columns of the chunk's Arrow footer, if it has one.
+pub fn footer_schema(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Option<Schema>> {
+    let Some(span) = footer_span(file, interrupt)? else { return Ok(None) };
+    let input = file.rest_from(span.start, interrupt);
+    stream_of(input)
+        .map(|stream| Some(arrow::describe(&stream.schema(), false)))
+        .map_err(|e| bad_footer(file, e))
+}
+
+/// An IPC file is a stream between two other things.
+fn stream_of<R: io::BufRead>(mut input: R) -> std::result::Result<StreamReader<R>, ArrowError> {
+    if input.fill_buf()?.starts_with(IPC_FILE_MAGIC) {
+        input.read_exact(&mut [0; IPC_FILE_PREFIX_BYTES])?;
+    }
+    StreamReader::try_new(input, None)
+}
+
+fn batches(
+    mut footer: Cursor<Vec<u8>>,
+    task: &Task,
+) -> std::result::Result<Box<dyn RecordBatchReader>, ArrowError> {
+    let schema = stream_of(&mut footer)?.schema();
+    let chosen = task.schema.iter().map(|column| schema.index_of(&column.name));
+    let chosen = Some(chosen.collect::<std::result::Result<_, _>>()?);
+    footer.rewind()?;
+    Ok(match footer.get_ref().starts_with(IPC_FILE_MAGIC) {
+        true => Box::new(FileReader::try_new(footer, chosen)?),
+        false => Box::new(StreamReader::try_new(footer, chosen)?),
+    })
+}
