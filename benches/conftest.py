@@ -1,19 +1,39 @@
 """Prints the rates, each ratio beside its target, and the waits."""
 
+import json
+import os
+from pathlib import Path
+
 import pytest
 from waits import Waits
+from workloads import WORKLOADS
+
+# The peers would otherwise call home.
+os.environ |= {
+    "HF_HUB_OFFLINE": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+}
+# What `chart.py` draws.
+RATES_FILE = Path(__file__).parents[1] / ".benchmarks/rates.json"
 
 _RATES: dict[str, dict[str, float]] = {}
 _WAITS: dict[str, Waits] = {}
 _FINDINGS: list[str] = []
 
-PEERS = ("litdata", "mosaic")
+PEERS = ("litdata", "mosaic", "datasets", "webdataset", "torchvision")
 # The workload, our mode, what it is held against, and the ratio to reach.
 TARGETS = [
     ("tokens", "native", PEERS, 8),
     ("rows", "native", PEERS, 10),
     ("blobs", "native", PEERS, 2),
     ("ragged", "native", PEERS, 8),
+    *[(each.title, "native", PEERS, 2) for each in WORKLOADS if each.format or each.has_images],
+    *[
+        (each.title, f"on-litdata{layout}", ("litdata",), 2)
+        for each in WORKLOADS
+        for layout in ("", "-arrow", "-tokens")
+    ],
     ("tokens-transform", "persistent", PEERS, 5),
     ("ragged", "stock", ("free",), 0.7),
     *[(name, "stock", ("mosaic-0-workers",), 10) for name in ("tokens", "rows", "blobs", "ragged")],
@@ -47,6 +67,9 @@ def report():
 def pytest_terminal_summary(terminalreporter):
     if _RATES:
         _report_rates(terminalreporter)
+        RATES_FILE.parent.mkdir(exist_ok=True)
+        earlier = json.loads(RATES_FILE.read_text()) if RATES_FILE.exists() else {}
+        RATES_FILE.write_text(json.dumps(earlier | _RATES, indent=1))
     if _WAITS:
         _report_waits(terminalreporter)
     if _FINDINGS:
@@ -67,7 +90,7 @@ def _report_rates(terminalreporter):
     terminalreporter.section("samples per second")
     for workload, rates in _RATES.items():
         for contender, rate in sorted(rates.items(), key=lambda item: -item[1]):
-            write(f"{workload:18} {contender:36} {rate:12,.0f}")
+            write(f"{workload:26} {contender:36} {rate:12,.0f}")
     terminalreporter.section("targets")
     packed = _RATES.get("documents", {}).get("shmstream-packed")
     if packed and (fixed := _RATES.get("tokens", {}).get("shmstream-native")):
@@ -79,4 +102,4 @@ def _report_rates(terminalreporter):
             best = max(others, key=others.get)
             ratio = ours / others[best]
             verdict = "met" if ratio >= target else "MISSED"
-            write(f"{workload:18} {mode:7} {ratio:6.2f}x {best:36} target {target}x: {verdict}")
+            write(f"{workload:26} {mode:18} {ratio:6.2f}x {best:36} target {target}x: {verdict}")

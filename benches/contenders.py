@@ -1,9 +1,11 @@
 """Each loader in each of its modes, always shuffling."""
 
+import io
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -28,6 +30,22 @@ def _unchanged(sample):
     return sample
 
 
+@cache
+def _augmentation():
+    from torchvision.transforms import v2
+
+    return v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.PILToTensor()])
+
+
+def _augment(sample):
+    """Its image is a tensor, Pillow's, or a file's bytes."""
+    import PIL.Image
+
+    image = sample["image"]
+    image = PIL.Image.open(io.BytesIO(image)) if isinstance(image, bytes) else image
+    return sample | {"image": _augmentation()(image)}
+
+
 def _pad(samples):
     arrays = [torch.as_tensor(sample["x"]) for sample in samples]
     ids, lengths = torch.tensor([s["id"] for s in samples]), torch.tensor(list(map(len, arrays)))
@@ -35,12 +53,16 @@ def _pad(samples):
 
 
 def _collate_fn(workload):
+    if workload.has_images:
+        return lambda samples: torch.utils.data.default_collate(list(map(_augment, samples)))
     return _pad if workload.name == "ragged" else None
 
 
 def _native(workload, path, **options):
-    from shmstream import StreamingDataLoader, StreamingDataset
+    from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset
 
+    if workload.has_images:
+        options["images"] = {"image": RandomResizedCrop(224, flip=0.5)}
     if workload.name == "ragged":
         options["ragged"] = "pad"
     if workload.has_transform:
@@ -101,6 +123,58 @@ def _litdata(workload, path, is_tokens, batch_decode="auto", **options):
     )
 
 
+def _native_on_token_chunks(workload, path):
+    from shmstream import TokensLoader
+
+    return _native(workload, path, item_loader=TokensLoader(SEQUENCE_LEN))
+
+
+def _hugging_face(workload, path, workers, form):
+    """With no `workers`, it makes the batches itself."""
+    import datasets
+
+    files = sorted(map(str, Path(path).iterdir()))
+    builder = workload.format.replace("jsonl", "json")
+    dataset = datasets.load_dataset(builder, data_files=files, split="train", streaming=True)
+    dataset = dataset.shuffle(seed=0).with_format(form)
+    if workers is None:
+        return dataset.iter(workload.batch_size)
+    return DataLoader(dataset, workload.batch_size, num_workers=workers)
+
+
+def _webdataset(workload, path, workers):
+    import webdataset
+
+    files = sorted(map(str, Path(path).iterdir()))
+    dataset = webdataset.WebDataset(files, shardshuffle=len(files)).shuffle(1000).decode()
+    return DataLoader(dataset, workload.batch_size, num_workers=workers)
+
+
+def _image_folder(workload, path, workers):
+    from torchvision.datasets import ImageFolder
+
+    dataset = ImageFolder(path, _augmentation())
+    return DataLoader(dataset, workload.batch_size, shuffle=True, num_workers=workers)
+
+
+def _own_library(workload):
+    layout = workload.format
+    if layout in ("webdataset", "folder"):
+        library, make = (
+            ("webdataset", _webdataset)
+            if layout == "webdataset"
+            else ("torchvision", _image_folder)
+        )
+        return [
+            Contender(library, f"{n}-workers", layout, partial(make, workers=n)) for n in (0, 2)
+        ]
+    modes = {"iter": (None, None), "iter-numpy": (None, "numpy"), "2-workers-numpy": (2, "numpy")}
+    return [
+        Contender("datasets", mode, layout, partial(_hugging_face, workers=workers, form=form))
+        for mode, (workers, form) in modes.items()
+    ]
+
+
 class _FreeSamples(IterableDataset):
     """Samples that cost nothing, which leaves only what a stock DataLoader costs."""
 
@@ -126,6 +200,20 @@ _LITDATA_MODES = {
 
 
 def contenders(workload: Workload) -> list[Contender]:
+    if workload.format is not None:
+        return [Contender("shmstream", "native", workload.format, _native), *_own_library(workload)]
+    if workload.has_images:
+        return [
+            Contender("shmstream", "native", "mds", _native),
+            *(
+                Contender("mosaic", f"{n}-workers", "mds", partial(_mosaic, workers=n))
+                for n in (0, 2)
+            ),
+            *(
+                Contender("litdata", mode, "litdata", partial(_litdata, is_tokens=False, **options))
+                for mode, options in _LITDATA_MODES.items()
+            ),
+        ]
     if workload.name == "documents":
         modes = {"packed": {"pack": SEQUENCE_LEN}, "budget": {"max_tokens": 32 * SEQUENCE_LEN}}
         return [
@@ -138,6 +226,8 @@ def contenders(workload: Workload) -> list[Contender]:
     if workload.is_cold:
         found.append(Contender("shmstream", "spilling", "mds", partial(_native, shm_limit="64mb")))
     for suffix in ("", "-tokens" if workload.name == "tokens" else "-arrow"):
+        make = _native_on_token_chunks if suffix == "-tokens" else _native
+        found.append(Contender("shmstream", "on-litdata" + suffix, "litdata" + suffix, make))
         for mode, options in _LITDATA_MODES.items():
             make = partial(_litdata, is_tokens=suffix == "-tokens", **options)
             found.append(Contender("litdata", mode + suffix, "litdata" + suffix, make))

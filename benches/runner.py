@@ -40,7 +40,7 @@ class _Rounds:
 
     def warm_up(self):
         """Reads the files into the page cache, sizes the rounds, and returns their samples."""
-        for file in self._source.iterdir():
+        for file in filter(Path.is_file, self._source.rglob("*")):
             file.read_bytes()
         self.prepare()
         seconds = COLD_ROUND_SECONDS if self._workload.is_cold else ROUND_SECONDS
@@ -65,8 +65,7 @@ class _Rounds:
                 shutil.rmtree(self._path, ignore_errors=True)
             # The peers decompress beside their source, so they read a directory of links to it.
             self._path = tempfile.mkdtemp(dir=self._scratch)
-            for file in self._source.iterdir():
-                os.link(file, Path(self._path, file.name))
+            shutil.copytree(self._source, self._path, copy_function=os.link, dirs_exist_ok=True)
         # The peers take up to seconds to start workers, which a long epoch would hide.
         if self._contender.library != "shmstream" and not self._workload.is_cold:
             self._opened = self._open()
@@ -79,14 +78,16 @@ class _Rounds:
         if self._loader is None:
             self._loader = self._contender.make_loader(self._workload, self._path)
         # LitData would otherwise resume a pass that was cut short.
-        getattr(self._loader.dataset, "reset_state_dict", lambda: None)()
+        getattr(getattr(self._loader, "dataset", None), "reset_state_dict", lambda: None)()
         # Kept, so that stopping a pass that was cut short is not timed.
         self._opened = (batch for batch in self._loader)
         return self._opened
 
 
 def _touch(batch):
-    return len(batch.get("id", batch.get("tokens")) if isinstance(batch, dict) else batch)
+    if isinstance(batch, dict):
+        return len(next(batch[key] for key in ("id", "tokens", "image") if key in batch))
+    return len(batch[0] if isinstance(batch, list) else batch)
 
 
 def _serve(connection, *arguments):
@@ -94,6 +95,8 @@ def _serve(connection, *arguments):
     # LitData's iceoryx2 mode fails if a wait is interrupted by a worker's exit.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     multiprocessing.set_start_method("fork", force=True)
+    # The indexes that it builds go with its scratch directory.
+    os.environ["SHMSTREAM_CACHE_DIR"] = os.environ["HF_HOME"] = arguments[-1]
     rounds = _Rounds(*arguments)
     while command := connection.recv():
         try:

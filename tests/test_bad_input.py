@@ -70,7 +70,8 @@ def test_a_damaged_index(tmp_path, text):
         ({"column_encodings": ["int", "ndarray:int32:99999999999,99999999999"]}, "impossible"),
         ({"column_encodings": ["int", "hologram"]}, "unknown encoding"),
         ({"compression": "lzma", "zip_data": {"basename": "a", "bytes": 1}}, "unknown compression"),
-        ({"format": "csv"}, "csv"),
+        ({"format": "csv"}, "no newline"),
+        ({"format": "orc"}, "orc"),
     ],
     ids=str,
 )

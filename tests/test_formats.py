@@ -53,6 +53,9 @@ def test_native_batches_are_what_default_collate_gives(encoding, batch_size):
     try:
         expected = next(stock)[encoding]
     except (RuntimeError, TypeError):
+        if batch_size == 1 and dataset[0][encoding] is None:
+            assert next(iter(native))[encoding] == [None]
+            return
         with pytest.raises((RuntimeError, TypeError), match="cannot make a batch of column"):
             next(iter(native))
     else:

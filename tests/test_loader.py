@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import batch_ids, ids, wait_until, write
+from support import batch_ids, ids, read, wait_until, write
 from torch.utils.data import DataLoader
 
 from shmstream import StreamingDataLoader, StreamingDataset
@@ -80,8 +80,7 @@ def test_dataloaders_arguments(plain):
     for options in ({"batch_size": 8}, {"sampler": [1]}, {"persistent_workers": True}):
         with pytest.raises(ConfigError, match=next(iter(options))):
             StreamingDataLoader(dataset, **options)
-    with pytest.raises(ConfigError, match="shuffle=True"):
-        StreamingDataLoader(StreamingDataset(plain), shuffle=True)
+    assert ids(StreamingDataLoader(StreamingDataset(plain), 8, shuffle=True)) == read(plain)
 
 
 def test_assigning_to_the_loader_works_as_on_a_dataloader(plain):
@@ -173,12 +172,6 @@ def test_threads_may_share_a_dataset(packed):
     for thread in threads:
         thread.join()
     assert results == [(list(range(0, 4000, 97)), list(range(4000)))] * 4
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_pinned_batches(plain):
-    loader = StreamingDataLoader(StreamingDataset(plain), 8, pin_memory=True)
-    assert all(batch["x"].is_pinned() for batch in loader)
 
 
 def test_a_given_generator_spares_the_global_one(plain):

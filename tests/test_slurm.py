@@ -175,6 +175,15 @@ def test_torchrun_inside_srun(sbatch, uneven):
     assert traps(doctors) == []
 
 
+def test_the_example_of_bench(sbatch, plain):
+    example = Path(__file__).parents[1] / "examples/bench.sbatch"
+    output, _ = sbatch(
+        "--ntasks-per-node=2", f"sh {example} {plain} --device cpu --seconds 0.3 --json", ""
+    )
+    nodes = [[rank["rank"] for rank in json.loads(line)["ranks"]] for line in output.splitlines()]
+    assert sorted(nodes) == [[0, 1], [2, 3]]
+
+
 def test_lightning_under_srun(sbatch, data):
     program = """
         import sys

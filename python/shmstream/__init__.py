@@ -10,6 +10,7 @@ from shmstream.errors import ShmStreamError
 if TYPE_CHECKING:
     from shmstream.combined import CombinedStreamingDataset
     from shmstream.dataset import StreamingDataset
+    from shmstream.images import CenterCrop, Normalize, RandomResizedCrop, Resize
     from shmstream.lengths import record_lengths
     from shmstream.loader import StreamingDataLoader
     from shmstream.local import LocalDataset
@@ -23,12 +24,16 @@ if TYPE_CHECKING:
 
 __version__ = _VERSION
 __all__ = [
+    "CenterCrop",
     "CombinedStreamingDataset",
     "Concat",
     "LocalDataset",
     "MDSWriter",
+    "Normalize",
     "Pack",
     "Pad",
+    "RandomResizedCrop",
+    "Resize",
     "ShmStreamError",
     "Stream",
     "StreamingDataLoader",
@@ -43,6 +48,7 @@ __all__ = [
 
 # Imported on first use, so that the commands need neither torch nor numpy.
 _MODULES = {
+    **dict.fromkeys(("CenterCrop", "Normalize", "RandomResizedCrop", "Resize"), "images"),
     "CombinedStreamingDataset": "combined",
     "Concat": "ragged",
     "LocalDataset": "local",

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from shmstream import _arguments
 from shmstream._codecs import NUMBER_TYPES
 from shmstream._structure import SUFFIXES, Structure
 from shmstream.errors import ConfigError
+from shmstream.images import Operation, operations
 from shmstream.ragged import Concat, Pack, Pad
 
 Ragged = Pad | Concat
@@ -23,6 +24,7 @@ class Treatment(NamedTuple):
     is_concatenated: bool
     multiple: int
     fills: list[tuple[str, bytes]]
+    image: Operation | None = None
 
 
 class Grouping(NamedTuple):
@@ -41,7 +43,9 @@ class Request(NamedTuple):
 
     def check_all_stored(self) -> None:
         """For samples that no Python code changes."""
-        if others := self.ragged.keys() - {each.column for each in self.treatments}:
+        if others := self.ragged.keys() - {
+            each.column for each in self.treatments if not each.image
+        }:
             raise ConfigError(
                 f"ragged names {min(others)!r}, which is not an array column that is read: only "
                 "arrays can be ragged"
@@ -56,12 +60,19 @@ class Arrangement:
     pack: Pack | None
     max_tokens: int | None
     length_column: str | None
+    images: dict[str, Operation] = field(default_factory=dict)
     # Whether packed rows are whole, and bare arrays.
     gives_blocks: bool = False
 
     @classmethod
     def of(
-        cls, ragged: Any, dtypes: Any, pack: Any, max_tokens: Any, length_column: str | None
+        cls,
+        ragged: Any,
+        dtypes: Any,
+        pack: Any,
+        max_tokens: Any,
+        length_column: str | None,
+        images: Any = None,
     ) -> Self:
         if isinstance(ragged, Mapping | None):
             ragged = {str(name): _choice(choice) for name, choice in (ragged or {}).items()}
@@ -76,7 +87,9 @@ class Arrangement:
             raise ConfigError("pass pack or max_tokens, not both: packed rows are all as long")
         if length_column is not None and not (pack or max_tokens):
             raise ConfigError("length_column goes with pack or max_tokens")
-        return cls(ragged, names, pack, max_tokens, length_column)
+        if images and (pack or max_tokens):
+            raise ConfigError("images does not go with pack or max_tokens")
+        return cls(ragged, names, pack, max_tokens, length_column, operations(images))
 
     def resolve(
         self,
@@ -104,8 +117,11 @@ class Arrangement:
             if Concat() in ragged.values():
                 raise ConfigError("packed rows are padded: ragged= can only choose the value")
         known = {name for name, _, _ in read}
-        if unknown := self.dtypes.keys() - known:
-            raise ConfigError(f"dtypes names {min(unknown)!r}, which is not among {sorted(known)}")
+        for what, names in [("dtypes", self.dtypes.keys()), ("images", self.images.keys())]:
+            if unknown := names - known:
+                raise ConfigError(
+                    f"{what} names {min(unknown)!r}, which is not among {sorted(known)}"
+                )
         if self.pack and "position_ids" in ragged:
             raise ConfigError("pack would hide the column 'position_ids': leave it out of columns")
         if structure and (bits := self.dtypes.keys() & structure.disguised_columns):
@@ -119,6 +135,13 @@ class Arrangement:
             _treatment(name, self.dtypes.get(name), ragged.get(name), structure)
             for name in (ragged.keys() & set(arrays if not self.pack else known))
             | self.dtypes.keys()
+        ]
+        if both := self.images.keys() & {each.column for each in treatments}:
+            raise ConfigError(
+                f"images makes {min(both)!r} bytes of one shape: omit its ragged and dtypes"
+            )
+        treatments += [
+            Treatment(name, None, False, 0, [], each) for name, each in self.images.items()
         ]
         return Request(columns, treatments, grouping, ragged)
 

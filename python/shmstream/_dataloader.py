@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import collate as _torch_collate
 from torch.utils.data._utils import worker as _torch_worker
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher
-from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _T = TypeVar("_T")

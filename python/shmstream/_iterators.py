@@ -10,6 +10,8 @@ from shmstream.errors import UsageError
 
 # Whether the sample that is being fetched by its id is a repeat that makes the ranks equal.
 IS_PADDING = contextvars.ContextVar("is_padding", default=False)
+# What its random choices are made from, if it has images.
+KEY: contextvars.ContextVar[int | None] = contextvars.ContextVar("key", default=None)
 
 
 class Mapped:
@@ -56,6 +58,17 @@ def fetcher(fetch: Callable[[int], Any]) -> Callable[[int], Any]:
         finally:
             if token is not None:
                 IS_PADDING.reset(token)
+
+    return sample
+
+
+def keyed(fetch: Callable[[int], Any], last_key: Callable[[], int | None]) -> Callable[[int], Any]:
+    def sample(sample_id: int) -> Any:
+        token = KEY.set(last_key())
+        try:
+            return fetch(sample_id)
+        finally:
+            KEY.reset(token)
 
     return sample
 

@@ -138,6 +138,13 @@ def count_local_ranks(world_size: int) -> int:
     return min(stated or 8, world_size)
 
 
+def find_local_rank() -> int:
+    """Its place among the node's ranks. It chooses a GPU, never any data."""
+    names = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"]
+    names += ["SLURM_LOCALID"] if _slurm.is_step() else []
+    return next((count(name) for name in names if _has(name)), 0)
+
+
 def find_job() -> Job:
     return named_job(None) or find_launched_job(None)
 

@@ -39,6 +39,8 @@ class Reading:
         # A trainer's count of steps, which leaves out what it has read ahead.
         self.progress: Progress | None = None
         self.turns = turns or Turns(0, 1, order.layout.batch_size)
+        # Unless workers read it.
+        self.meter: _native.Meter | None = None
         self._origin = upcoming.origin
         self._skipped = 0 if start.within is None else self._convert(start.within)
         self._check: Callable[[int], None] | None = None

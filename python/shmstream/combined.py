@@ -91,7 +91,7 @@ class _Joined(StreamingDataset):
         )
         narrowings = [steps for source in sources for steps in source.narrowings]
         self.source = Source(shards, narrowings, [n for source in sources for n in source.lengths])
-        self._skips = datasets[0]._skips
+        self._skips, self._has_images = datasets[0]._skips, datasets[0]._has_images
         self.streams = [stream for dataset in datasets for stream in dataset.streams]
         self._parts = _Parts(wholes)
         self.num_samples = self._parts.starts[-1]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -24,6 +25,7 @@ from shmstream import (
 )
 from shmstream._arguments import MAX_EPOCH, MAX_LANES, MAX_SEED, PathLike
 from shmstream._arrangement import Arrangement, Ragged, type_name
+from shmstream._delivery import Delivery
 from shmstream._files import Files
 from shmstream._identity import Identity
 from shmstream._inventory import Inventory
@@ -35,6 +37,7 @@ from shmstream._shards import Shards
 from shmstream._skipping import Skips
 from shmstream._source import Source
 from shmstream.errors import ConfigError, EndlessError
+from shmstream.images import ImageChoice
 from shmstream.lengths import find_lengths
 from shmstream.ragged import Pack
 from shmstream.stream import Stream
@@ -87,6 +90,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         transform: Applied to each sample by `__getitem__`. It may be a list.
         max_bad_samples: How many samples that are damaged, or that Python code fails on, this rank
             may replace with a repeat before it raises.
+        images: For each column of image files, how the Rust threads make it an array of bytes.
         ragged: For each array column of varying length, or for all, how it makes a batch.
         dtypes: Wider integer types for columns, as in `{"tokens": "int64"}`.
         pack: Makes the samples rows of this many tokens, cut from the joined documents.
@@ -130,6 +134,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     __transform: Callable[[Any], Any] | None = None
     _skips: Skips | None = None
     _keeps_encoded = False
+    _has_images = False
 
     def __init__(
         self,
@@ -156,6 +161,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         sample_info: bool = False,
         transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None,
         max_bad_samples: int = 0,
+        images: Mapping[str, ImageChoice] | None = None,
         ragged: Mapping[str, Ragged | str] | Ragged | str | None = None,
         dtypes: Mapping[str, Any] | None = None,
         pack: Pack | int | None = None,
@@ -261,7 +267,8 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
             self.__transform = self.transform  # type: ignore[attr-defined]
         if _arguments.integer("max_bad_samples", max_bad_samples, 0, _weights.ENDLESS):
             self._skips = Skips(max_bad_samples)
-        arrangement = Arrangement.of(ragged, dtypes, pack, max_tokens, length_column)
+        arrangement = Arrangement.of(ragged, dtypes, pack, max_tokens, length_column, images)
+        self._has_images = bool(arrangement.images)
         self._settings.is_batched = max_tokens is not None
         tokens = _peers.tokens(item_loader) or TokensLoader()
         files = Files(
@@ -413,7 +420,8 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
         `retry` is MosaicML's, and has no effect.
         """
-        sample = self._passes.joined_reader().get(sample_id, _iterators.IS_PADDING.get())
+        key = (_iterators.KEY.get() or random.getrandbits(64)) if self._has_images else 0
+        sample = self._passes.joined_reader().get(sample_id, _iterators.IS_PADDING.get(), key)
         restore = self._passes.source.shards.restore_sample
         return sample if restore is None else restore(sample)
 
@@ -433,7 +441,11 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            return self._batches(None, None, None) if self._settings.is_batched else self._samples()
+            return (
+                self._batches(None, None, None, None)
+                if self._settings.is_batched
+                else self._samples()
+            )
         except Exception as error:
             # Raising here would kill a persistent worker, or make Lightning hide the message.
             if get_worker_info() is None and _lightning.training() is None:
@@ -452,6 +464,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     def _samples(self) -> Iterator[Any]:
         if self._reads_by_id():
             fetch, ids = _iterators.fetcher(self.__getitem__), self._read(_native.Reader.read_ids)
+            fetch = _iterators.keyed(fetch, ids.last_key) if self._has_images else fetch
             return self._skips.fetched(fetch, ids) if self._skips else _iterators.Mapped(fetch, ids)
         opened = self._read(_native.Reader.read_samples)
         samples: Iterator[Any] = opened
@@ -468,11 +481,17 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         loader: _dataloader.Loader | None,
         collate_fn: Callable[[list[Any]], Any] | None,
         depth: int | None,
+        delivery: Delivery | None,
     ) -> Iterator[Any]:
-        """This process's batches of the next pass, as the core puts them together."""
+        """This process's batches of the next pass, as the core puts them together.
+
+        A `delivery` is only for batches that no Python code touches.
+        """
         drop_last = loader is not None and loader.drop_last
         if collate_fn is None and self.__transform is None:
-            batches = self._read(lambda r, plan: r.read_batches(plan, drop_last, depth), loader)
+            empty = delivery.empty if delivery else None
+            opened = self._read(lambda r, p: r.read_batches(p, drop_last, depth, empty), loader)
+            batches = delivery.of(opened) if delivery else opened
             restore = self._passes.source.shards.restore_batch
             return batches if restore is None else map(restore, batches)
         lists, steps = self._read(_native.Reader.read_lists, loader), self._steps()
@@ -505,6 +524,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         _accelerate.check_not_split_again(reading.order.layout.ranks.world_size)
         opened = read(passes.source.shards.join(passes.job()), reading.plan())
         opened.follow(reading.tally, reading.on_due)
+        reading.meter = opened.meter
         passes.watch(opened, reading)
         return opened
 

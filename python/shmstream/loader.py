@@ -1,6 +1,8 @@
 """The loader."""
 
 import multiprocessing
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any, NamedTuple, Self
@@ -9,9 +11,11 @@ import torch
 from torch.utils.data import DataLoader, default_collate, default_convert
 
 from shmstream import _arguments, _dataloader, _iterators, _lightning, _peers
+from shmstream._delivery import Delivery
 from shmstream._reading import Reading
+from shmstream._stats import Clock, Stats
 from shmstream._weights import ENDLESS
-from shmstream._workers.pool import Pool
+from shmstream._workers.pool import Batches, Pool
 from shmstream._workers.worker import Task
 from shmstream.dataset import StreamingDataset
 from shmstream.errors import ConfigError
@@ -46,6 +50,9 @@ class StreamingDataLoader:
         shuffle: If true, it turns the dataset's shuffle on.
         prefetch_factor: How many batches to keep ready. By default it suits their size.
         batch_transform: Applied to each finished batch.
+        pin_memory: Whether batches are gathered in pinned memory, if there is a GPU.
+        device: Where the batches' tensors are to be. For a GPU they are copied ahead.
+        device_transform: Applied to each batch in this process, once it is on the device.
         options: The other arguments of `DataLoader`.
     """
 
@@ -70,6 +77,8 @@ class StreamingDataLoader:
         *,
         prefetch_factor: int | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
+        device: torch.device | str | int | None = None,
+        device_transform: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(dataset, StreamingDataset):
@@ -87,9 +96,13 @@ class StreamingDataLoader:
         batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
         dataset._settings.batch_size_under(batch_size)
         self._depth = _arguments.optional_integer("prefetch_factor", prefetch_factor, 1, _MAX_DEPTH)
-        if batch_transform is not None and not callable(batch_transform):
-            raise ConfigError(f"batch_transform must be callable, not {batch_transform!r}")
+        for name, transform in [("batch", batch_transform), ("device", device_transform)]:
+            if transform is not None and not callable(transform):
+                raise ConfigError(f"{name}_transform must be callable, not {transform!r}")
         self.batch_transform = batch_transform
+        self.device_transform = device_transform
+        self.device = _device(device)
+        self._clock: Clock | None = None
         self._pool: Pool | None = None
         try:
             self._stock = DataLoader(
@@ -105,8 +118,20 @@ class StreamingDataLoader:
         except ValueError as error:
             raise ConfigError(str(error)) from error
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Composer saves and restores a dataset's state only if its loader is a `DataLoader`."""
+        is_composer = sys._getframe(1).f_globals.get("__name__") == "composer.core.state"
+        return DataLoader if is_composer else type(self)
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None}
+        return vars(self) | {"_pool": None, "_clock": None}
+
+    def stats(self) -> Stats:
+        """How fast the latest pass has gone in this process, and which stage limits it."""
+        return (self._clock or Clock()).stats(
+            self._recipe().why_not_native, self.dataset._has_images
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass."""
@@ -143,26 +168,33 @@ class StreamingDataLoader:
     def _description(self) -> _dataloader.Loader:
         return _dataloader.Loader(self.dataset, self.batch_size, self.drop_last)
 
-    def _start(self) -> Iterator[Any]:
+    def _recipe(self) -> "_Recipe":
         stock = default_convert if self.batch_size is None else default_collate
         is_own = self.collate_fn == MethodType(StreamingDataset.collate, self.dataset)
         collate_fn = None if self.collate_fn is stock or is_own else self.collate_fn
-        recipe = _Recipe(
-            self._description(),
-            collate_fn,
-            self.batch_transform,
-            self._depth,
-            self._stock.generator,
-        )
-        if self.num_workers and (self.batch_transform or not recipe.is_native):
-            batches = self._start_workers(recipe._replace(depth=None, generator=None))
-        else:
-            batches = recipe.batches()
-        if self.pin_memory and torch.cuda.is_available():
-            return map(_dataloader.pin_memory, batches)
-        return batches
+        transform, generator = self.batch_transform, self._stock.generator
+        return _Recipe(self._description(), collate_fn, transform, self._depth, generator)
 
-    def _start_workers(self, recipe: "_Recipe") -> Iterator[Any]:
+    def _start(self) -> tuple[Iterator[Any], list[int] | None]:
+        """The batches, and the count of the bytes that workers send."""
+        recipe, received = self._recipe(), None
+        batches: Iterator[Any]
+        if recipe.why_not_native is None and not recipe.batch_transform:
+            delivery = Delivery.choose(self.pin_memory, self.device)
+            batches = self.dataset._batches(recipe.loader, None, self._depth, delivery)
+        else:
+            if self.num_workers:
+                batches = self._start_workers(recipe._replace(depth=None, generator=None))
+                received = batches.received
+            else:
+                batches = recipe.batches()
+            # After the workers have forked, so that they inherit no CUDA from this.
+            if delivery := Delivery.choose(self.pin_memory, self.device):
+                batches = delivery.of(batches)
+        transform = self.device_transform
+        return _iterators.Mapped(transform, batches) if transform else batches, received
+
+    def _start_workers(self, recipe: "_Recipe") -> Batches:
         stock, pool = self._stock, self._pool
         if pool is None or not pool.is_usable:
             seed = 0 if stock.generator is None else stock.generator.initial_seed()
@@ -175,6 +207,15 @@ class StreamingDataLoader:
         return pool.begin(is_last=not stock.persistent_workers)
 
 
+def _device(device: torch.device | str | int | None) -> torch.device | None:
+    try:
+        if device is None:
+            return None
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"device={device!r} is not one of PyTorch's: {error}") from None
+
+
 class _Recipe(NamedTuple):
     """How a rank, or each of its workers, makes batches."""
 
@@ -185,10 +226,20 @@ class _Recipe(NamedTuple):
     generator: torch.Generator | None
 
     @property
-    def is_native(self) -> bool:
+    def why_not_native(self) -> str | None:
         dataset = self.loader.dataset
-        has_batches = self.loader.batch_size is not None or dataset._settings.is_batched
-        return has_batches and self.collate_fn is None and not dataset._runs_python_per_sample()
+        if self.loader.batch_size is None and not dataset._settings.is_batched:
+            return "batch_size is None"
+        if self.collate_fn is not None:
+            return "the loader has a collate_fn"
+        if not dataset._runs_python_per_sample():
+            return None
+        if dataset._skips:
+            return "max_bad_samples reads samples one by one"
+        overrides = filter(dataset._overrides, ("__iter__", "__getitem__", "get_item"))
+        return next(
+            (f"the dataset overrides {name}" for name in overrides), "the dataset has a transform"
+        )
 
     def batches(self) -> Iterator[Any]:
         batches = self._collated()
@@ -200,8 +251,8 @@ class _Recipe(NamedTuple):
         size, is_batched = self.loader.batch_size, dataset._settings.is_batched
         own = MethodType(StreamingDataset.collate, dataset)
         collate_fn: Any = self.collate_fn or (default_convert if size is None else own)
-        if self.is_native or (is_batched and not dataset._overrides("__iter__")):
-            return dataset._batches(self.loader, self.collate_fn, self.depth)
+        if self.why_not_native is None or (is_batched and not dataset._overrides("__iter__")):
+            return dataset._batches(self.loader, self.collate_fn, self.depth, None)
         if torch.utils.data.get_worker_info() is None:
             # The dataset learns the batch size from a DataLoader, also through an `__iter__`.
             options: dict[str, Any] = {
@@ -230,6 +281,8 @@ class _Sampler:
 
 
 class _Pass:
+    _clock: Clock
+
     def __init__(self, loader: StreamingDataLoader) -> None:
         self._loader = loader
         self._batches: Iterator[Any] | None = None
@@ -247,7 +300,17 @@ class _Pass:
         if self._uncounted is not None:
             self._uncounted.counts_from = 0
             self._uncounted = None
-        return next(self._batches)
+        clock, asked = self._clock, time.perf_counter()
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            clock.note_end()
+            raise
+        clock.latest = time.perf_counter()
+        clock.waits.append(wait := clock.latest - asked)
+        clock.waited += wait
+        clock.batches += 1
+        return batch
 
     def _first(self) -> Any:
         if (fit := _lightning.training()) is not None:
@@ -255,8 +318,10 @@ class _Pass:
             if fit.is_epoch_spent:
                 raise StopIteration
         dataset = self._loader.dataset
+        self._clock = self._loader._clock = Clock()
         with dataset._passes.ignoring_peeks() as begun:
-            self._batches = self._loader._start()
+            self._batches, received = self._loader._start()
             batch = next(self._batches)
+        self._clock.note_first(begun[-1] if begun else None, received)
         self._uncounted = begun[-1] if begun and dataset.shuffle else None
         return batch

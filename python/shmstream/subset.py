@@ -111,6 +111,7 @@ class Subset(StreamingDataset):
         self._whole: StreamingDataset = whole
         self._settings, self._passes = whole._settings, whole._passes
         self.streams, self._skips = whole.streams, whole._skips
+        self._has_images = whole._has_images
         self.num_samples = sum(source.sizes)
 
     def get_item(self, sample_id: int, retry: int = 0) -> Any:

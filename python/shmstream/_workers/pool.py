@@ -4,6 +4,7 @@ import array
 import collections
 import contextlib
 import os
+import select
 import signal
 import socket
 import time
@@ -43,6 +44,7 @@ class Pool(_dataloader.OwnWorkers):
         self._members: list[_Member] = []
         self._pid = os.getpid()
         self.current_pass = -1
+        self.received = [0]
         self.stop = weakref.finalize(self, _stop, self._members, self._pid)
         with self.starting():
             for number in range(task.workers):
@@ -54,7 +56,7 @@ class Pool(_dataloader.OwnWorkers):
                         target=serve, args=(task, number, theirs), daemon=True
                     )
                     process.start()
-                self._members.append(_Member(number, process, ours, Inbox()))
+                self._members.append(_Member(number, process, ours, Inbox(self.received)))
 
     @property
     def is_usable(self) -> bool:
@@ -68,10 +70,10 @@ class Pool(_dataloader.OwnWorkers):
             member.tell(BEGIN)
         return Batches(self, collections.deque(self._members), is_last)
 
-    def receive(self, member: _Member) -> tuple[Kind, Any]:
+    def receive(self, member: _Member, may_wait: bool = True) -> tuple[Kind, Any] | None:
         """The worker's next message of the current pass."""
         started = time.monotonic()
-        while True:
+        while may_wait or _has_message(member.channel):
             try:
                 message, descriptors, flags, _ = socket.recv_fds(member.channel, MESSAGE.size, 1)
             except TimeoutError:
@@ -91,6 +93,7 @@ class Pool(_dataloader.OwnWorkers):
                 return Kind(kind), None if kind == Kind.END else member.inbox.take(slot)
             if kind != Kind.END:
                 member.inbox.finished.append(slot)
+        return None
 
     def _check_alive(self, awaited: _Member, seconds: float) -> None:
         for member in self._members:
@@ -117,7 +120,17 @@ class Batches:
     def __init__(self, pool: Pool, turns: "collections.deque[_Member]", is_last: bool) -> None:
         self._pool, self._turns, self._is_last = pool, turns, is_last
         self._number = pool.current_pass
+        self.received = pool.received
         self._has_failed = False
+        self._peeked: tuple[Kind, Any] | None = None
+
+    def peek(self) -> Any:
+        """The batch that comes next, if it is ready. It does not count as taken."""
+        if self._peeked is None and self._turns:
+            self._has_failed = True
+            self._peeked = self._pool.receive(self._turns[0], may_wait=False)
+            self._has_failed = False
+        return self._peeked[1] if self._peeked and self._peeked[0] == Kind.BATCH else None
 
     def __iter__(self) -> Self:
         return self
@@ -131,7 +144,10 @@ class Batches:
         while turns:
             # Until it is known that an exception, such as Ctrl-C's, has not lost a batch.
             self._has_failed = True
-            kind, value = pool.receive(member := turns[0])
+            member, peeked, self._peeked = turns[0], self._peeked, None
+            message = peeked or pool.receive(member)
+            assert message is not None
+            kind, value = message
             self._has_failed = kind == Kind.FAILURE
             if kind == Kind.BATCH:
                 member.tell(ANOTHER)
@@ -150,6 +166,11 @@ class Batches:
     def _finish(self) -> None:
         if self._is_last:
             self._pool.stop()
+
+
+def _has_message(channel: socket.socket) -> bool:
+    (poll := select.poll()).register(channel, select.POLLIN)
+    return [events for _, events in poll.poll(0)] == [select.POLLIN]
 
 
 def _stop(members: list[_Member], pid: int) -> None:

@@ -87,7 +87,9 @@ class Outbox:
 class Inbox:
     """The rank's view of one worker's slots."""
 
-    def __init__(self) -> None:
+    def __init__(self, received: list[int]) -> None:
+        # Its one item counts bytes.
+        self._received = received
         self._slots: dict[int, mmap.mmap] = {}
         self._leased: set[int] = set()
         # The slots to give back. The garbage collector adds to it, from any thread.
@@ -101,6 +103,7 @@ class Inbox:
         memory = self._slots[slot]
         count, largest = _HEADER.unpack_from(memory)
         sizes = struct.unpack_from(f"{count}q", memory, _HEADER.size)
+        self._received[0] += sum(sizes)
         whole = np.frombuffer(memory, np.uint8)
         pickled, *parts = (whole[at : at + n] for at, n in zip(_places(sizes), sizes, strict=False))
         if largest < _LEAST_LEASED_BYTES or len(self._leased) >= _MAX_LEASES:

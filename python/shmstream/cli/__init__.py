@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shmstream import __version__
 from shmstream._files import FORMATS
-from shmstream.cli import caches, data, doctor, jobs
+from shmstream.cli import bench, caches, data, doctor, jobs
 from shmstream.errors import ShmStreamError
 
 
@@ -48,14 +48,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     verify.add_argument("--shard", type=int, nargs="+", metavar="N", help="only these, from 0")
     verify.set_defaults(run=data.verify)
     convert = add("convert", "Write any source as MDS. Run it again to go on after a stop.")
-    for command in (inspect, verify, convert):
-        command.add_argument("source", help="a directory, file, glob or brace pattern, or its URL")
+    measure = add("bench", "Measure how fast this node reads a dataset, alone or under a launcher.")
+    for command in (inspect, verify, convert, measure):
+        command.add_argument(
+            "source",
+            nargs="?" if command is measure else None,
+            help="a directory, file, glob or brace pattern, or its URL",
+        )
         command.add_argument("--split", help="a subdirectory, or a word in the files' names")
         command.add_argument("--format", choices=FORMATS, help="by default it is recognised")
         command.add_argument("--block-size", type=_positive, metavar="N", help="tokens in a sample")
         command.add_argument("--dtype", help="of a flat token file, such as uint16")
     convert.add_argument("output", help="an empty or missing directory, or a URL")
-    convert.add_argument("--columns", nargs="+", metavar="NAME", help="only these")
+    for command in (convert, measure):
+        command.add_argument("--columns", nargs="+", metavar="NAME", help="only these")
     convert.add_argument("--shuffle", action="store_true", help="write in a shuffled order")
     convert.add_argument("--seed", type=int, default=0, help="of that order")
     convert.add_argument("--compression", help="such as zstd, or zstd:7")
@@ -63,6 +69,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     convert.add_argument("--workers", type=_positive, metavar="N", help="default: one for each CPU")
     convert.add_argument("--overwrite", action="store_true", help="replace a dataset there")
     convert.set_defaults(run=data.convert)
+    measure.add_argument("--device", help="such as cuda, to include the copy")
+    measure.add_argument(
+        "--step-ms", type=_duration, default=0, metavar="MS", help="a pause per batch"
+    )
+    measure.add_argument("--seconds", type=_duration, default=10, help="default: 10")
+    measure.add_argument(
+        "--batch-size", type=_positive, default=32, metavar="N", help="default: 32"
+    )
+    measure.add_argument(
+        "--crop", type=int, default=224, metavar="N", help="of images; 0 leaves them files"
+    )
+    measure.set_defaults(run=bench.bench)
 
     arguments = parser.parse_args(argv)
     try:
@@ -72,6 +90,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return exit_status
+
+
+def _duration(text: str) -> float:
+    if not 0 <= float(text) < 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a length of time")
+    return float(text)
 
 
 def _positive(text: str) -> int:

@@ -2,8 +2,6 @@
 
 #[allow(unsafe_code)]
 mod arrays;
-#[allow(unsafe_code)]
-mod byte_strings;
 mod convert;
 mod errors;
 mod order;
@@ -12,6 +10,8 @@ mod projection;
 mod reader;
 mod regions;
 mod sources;
+#[allow(unsafe_code)]
+mod targets;
 mod workshop;
 mod writer;
 
@@ -20,7 +20,7 @@ mod _native {
     #[pymodule_export]
     use crate::order::{Selection, cursors, rank_len};
     #[pymodule_export]
-    use crate::passes::{Pass, Tally};
+    use crate::passes::{Meter, Pass, Tally};
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]

@@ -1,17 +1,18 @@
 //! The iterator over one pass.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use shmstream_core::feed::Output;
+use shmstream_core::meter::{self, timed};
 use shmstream_core::ring::{Poll, Ring};
 use shmstream_core::sys::fork::Owned;
 
-use crate::byte_strings::{PendingBytes, keep_freed_memory};
 use crate::convert::{Batch, Converter};
 use crate::errors::{UsageError, to_python};
+use crate::targets::{Pending, keep_freed_memory};
 
 /// How far a pass has been handed over. It outlives the pass, and holds none of its threads.
 #[pyclass(frozen, module = "shmstream._native")]
@@ -56,10 +57,26 @@ impl Tally {
     }
 }
 
+/// It outlives its pass.
+#[pyclass(frozen, module = "shmstream._native")]
+pub struct Meter(Arc<meter::Meter>);
+
+#[pymethods]
+impl Meter {
+    /// The bytes, and the nanoseconds of loading, of gathering and of waiting.
+    fn read(&self) -> [u64; 4] {
+        let meter::Meter { bytes, loading, gathering, waiting } = &*self.0;
+        [bytes, loading, gathering, waiting].map(|counter| counter.load(Relaxed))
+    }
+}
+
 #[pyclass(frozen, weakref, module = "shmstream._native")]
 pub struct Pass {
     converter: Arc<Converter>,
     output: Output,
+    /// Makes the tensors of a batch.
+    empty: Option<Py<PyAny>>,
+    meter: Arc<meter::Meter>,
     progress: Owned<Mutex<Progress>>,
     refusal: OnceLock<String>,
     follower: OnceLock<(Py<Tally>, Py<PyAny>)>,
@@ -67,17 +84,76 @@ pub struct Pass {
 
 struct Progress {
     /// Dropped with its last chunk: a loop that counts its steps never asks for the end.
-    ring: Option<Ring<PendingBytes>>,
+    ring: Option<Ring<Pending>>,
     /// The chunk that is being handed over row by row, and its next row.
     current: Option<(Batch, usize)>,
+    /// The next batch, if it has been converted already.
+    peeked: Option<Converted>,
+}
+
+struct Converted {
+    batch: PyResult<Py<PyAny>>,
+    items: usize,
+    bytes: usize,
 }
 
 impl Pass {
-    pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<PendingBytes>) -> Self {
+    pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<Pending>) -> Self {
         keep_freed_memory();
+        let meter = ring.meter().clone();
         let ring = Some(ring).filter(|ring| !ring.is_finished());
-        let progress = Owned::new(Mutex::new(Progress { ring, current: None }));
-        Self { converter, output, progress, refusal: OnceLock::new(), follower: OnceLock::new() }
+        let progress = Owned::new(Mutex::new(Progress { ring, current: None, peeked: None }));
+        let (empty, refusal, follower) = Default::default();
+        Self { converter, output, empty, meter, progress, refusal, follower }
+    }
+
+    pub fn supplied_by(self, empty: Option<Py<PyAny>>) -> Self {
+        Self { empty, ..self }
+    }
+
+    fn progress(&self) -> PyResult<MutexGuard<'_, Progress>> {
+        self.progress.get().and_then(|progress| progress.try_lock().ok()).ok_or_else(|| {
+            UsageError::new_err(
+                "an iterator serves one thread at a time, in the process that created it: \
+                 call iter() again here",
+            )
+        })
+    }
+
+    fn converted(&self, py: Python, batch: Batch) -> Converted {
+        let (items, bytes) = (batch.rows.items(), batch.bytes());
+        Converted { batch: self.converter.collated(py, batch).map(Bound::unbind), items, bytes }
+    }
+
+    fn hand_over<'py>(&self, py: Python<'py>, converted: Converted) -> PyResult<Bound<'py, PyAny>> {
+        self.meter.bytes.fetch_add(converted.bytes as u64, Relaxed);
+        self.count(py, converted.items)?;
+        Ok(converted.batch?.into_bound(py))
+    }
+
+    /// Unless it `may_wait`, it gives only a chunk that is ready, and leaves a failure for later.
+    fn next_chunk(
+        &self,
+        py: Python,
+        slot: &mut Option<Ring<Pending>>,
+        may_wait: bool,
+    ) -> PyResult<Option<Batch>> {
+        let Some(ring) = slot else { return Ok(None) };
+        loop {
+            // Also when nothing is pending: a consumer such as `list` never looks for signals.
+            py.check_signals()?;
+            match ring.poll(&mut |wish| Pending::new(py, wish, self.empty.as_ref()))? {
+                Poll::Ready(batch) => {
+                    slot.take_if(|ring| ring.is_finished());
+                    return Ok(Some(batch));
+                }
+                Poll::Failed(error) if may_wait => return Err(to_python(error)),
+                Poll::Pending if may_wait => {
+                    timed(&self.meter.waiting, || py.detach(|| ring.wait()))
+                }
+                _ => return Ok(None),
+            }
+        }
     }
 
     fn count(&self, py: Python, samples: usize) -> PyResult<()> {
@@ -95,30 +171,27 @@ impl Pass {
     }
 
     fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let mut progress = self.progress.get().and_then(|progress| progress.try_lock().ok());
-        let Some(progress) = progress.as_deref_mut() else {
-            return Err(UsageError::new_err(
-                "an iterator serves one thread at a time, in the process that created it: \
-                 call iter() again here",
-            ));
-        };
+        let progress = &mut *self.progress()?;
         progress.current.take_if(|(batch, row)| *row == batch.rows.items());
         if let Some(reason) = self.refusal.get()
-            && (progress.current.is_some() || progress.ring.is_some())
+            && (progress.current.is_some() || progress.ring.is_some() || progress.peeked.is_some())
         {
             return Err(UsageError::new_err(reason.clone()));
+        }
+        if let Some(converted) = progress.peeked.take() {
+            return self.hand_over(py, converted).map(Some);
         }
         let (batch, next_row) = match &mut progress.current {
             Some(current) => current,
             None => {
-                let Some(batch) = next_chunk(py, &mut progress.ring)? else {
+                let Some(batch) = self.next_chunk(py, &mut progress.ring, true)? else {
                     self.follower.get().inspect(|(tally, _)| tally.get().end());
                     return Ok(None);
                 };
                 if matches!(self.output, Output::Batches { .. }) {
-                    self.count(py, batch.rows.items())?;
-                    return self.converter.collated(py, batch).map(Some);
+                    return self.hand_over(py, self.converted(py, batch)).map(Some);
                 }
+                self.meter.bytes.fetch_add(batch.bytes() as u64, Relaxed);
                 progress.current.insert((batch, 0))
             }
         };
@@ -137,9 +210,30 @@ impl Pass {
         item.map(Some)
     }
 
+    /// The batch that comes next, if it is ready. It does not count as taken.
+    fn peek(&self, py: Python) -> PyResult<Option<Py<PyAny>>> {
+        let Progress { ring, peeked, .. } = &mut *self.progress()?;
+        if peeked.is_none() && matches!(self.output, Output::Batches { .. }) {
+            *peeked = self.next_chunk(py, ring, false)?.map(|batch| self.converted(py, batch));
+        }
+        Ok(peeked.as_ref().and_then(|next| Some(next.batch.as_ref().ok()?.clone_ref(py))))
+    }
+
+    #[getter]
+    fn meter(&self) -> Meter {
+        Meter(self.meter.clone())
+    }
+
+    /// What the random choices of the sample whose id was handed over last are made from.
+    fn last_key(&self) -> Option<u64> {
+        let progress = self.progress().ok()?;
+        let (batch, next_item) = progress.current.as_ref()?;
+        batch.rows.keys.get(next_item - 1).copied()
+    }
+
     /// The id of the sample that was handed over last, or of that row in the last list.
     fn last_id(&self, row: Option<usize>) -> Option<u64> {
-        let progress = self.progress.get()?.try_lock().ok()?;
+        let progress = self.progress().ok()?;
         let (batch, next_item) = progress.current.as_ref()?;
         let row = row.unwrap_or_else(|| batch.rows.first_of(next_item - 1));
         Some(self.converter.catalog.id_of(*batch.rows.picks.get(row)?))
@@ -153,22 +247,5 @@ impl Pass {
     /// Makes the rest of the pass raise `UsageError` with this reason.
     fn refuse(&self, reason: String) {
         let _ = self.refusal.set(reason);
-    }
-}
-
-fn next_chunk(py: Python, slot: &mut Option<Ring<PendingBytes>>) -> PyResult<Option<Batch>> {
-    let Some(ring) = slot else { return Ok(None) };
-    loop {
-        // Also when nothing is pending: a consumer such as `list` never looks for signals.
-        py.check_signals()?;
-        match ring.poll(&mut |len| PendingBytes::new(py, len))? {
-            Poll::Ready(batch) => {
-                slot.take_if(|ring| ring.is_finished());
-                return Ok(Some(batch));
-            }
-            Poll::Failed(error) => return Err(to_python(error)),
-            Poll::Finished => return Ok(None),
-            Poll::Pending => py.detach(|| ring.wait()),
-        }
     }
 }

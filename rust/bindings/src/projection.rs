@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 use shmstream_core::catalog::Catalog;
 use shmstream_core::format::Layout;
+use shmstream_core::image::{Crop, Operation};
 use shmstream_core::order::Rule;
 use shmstream_core::projection::{self, Projection, Ragged};
 use shmstream_core::schema::{Dtype, Kind};
@@ -17,6 +18,28 @@ struct Treatment {
     /// 0 if it is not padded.
     multiple: usize,
     fills: Vec<(String, Vec<u8>)>,
+    image: Option<Image>,
+}
+
+/// `shmstream.images.Operation`.
+#[derive(FromPyObject)]
+struct Image {
+    size: [u32; 2],
+    flip: f64,
+    shorter_side: Option<u32>,
+    /// The scale and the ratio.
+    bounds: Option<[[f64; 2]; 2]>,
+}
+
+impl From<Image> for Operation {
+    fn from(Image { size, flip, shorter_side, bounds }: Image) -> Self {
+        let crop = match (shorter_side, bounds) {
+            (Some(shorter_side), _) => Crop::Centre { shorter_side },
+            (_, Some([scale, ratio])) => Crop::Random { scale, ratio },
+            _ => Crop::Whole,
+        };
+        Self { size, crop, flip, is_upright: false }
+    }
 }
 
 #[derive(FromPyObject)]
@@ -61,7 +84,10 @@ pub fn project(catalog: &Catalog, resolve: &Bound<PyAny>) -> PyResult<Projection
         };
         let (dtype, fills) =
             (stated.dtype.as_deref().map(dtype_named).transpose()?, fills.collect());
-        Ok((stated.column, projection::Treatment { dtype, ragged, fills }))
+        Ok((
+            stated.column,
+            projection::Treatment { dtype, ragged, fills, image: stated.image.map(Into::into) },
+        ))
     };
     let treatments = treatments.into_iter().map(treatment).collect::<PyResult<_>>()?;
     let grouping =

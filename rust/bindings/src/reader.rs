@@ -18,7 +18,6 @@ use shmstream_core::ring::Ring;
 use shmstream_core::source::SourceFile;
 use shmstream_core::{ErrorKind, Result, parallel};
 
-use crate::byte_strings::PendingBytes;
 use crate::convert::{Batch, Converter};
 use crate::errors::{OrRaise, UsageError, interruptibly};
 use crate::order::{Plan, Selection};
@@ -26,8 +25,11 @@ use crate::passes::Pass;
 use crate::projection::project;
 use crate::regions::job_settings;
 use crate::sources::{Place, StampFields, stamp_fields};
+use crate::targets::Pending;
 
+/// More would only compete for the memory's bandwidth.
 const MAX_THREADS: usize = 16;
+const MAX_IMAGE_THREADS: usize = 64;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// For a sample whose cached file is lost.
 const MAX_READS: usize = 3;
@@ -229,26 +231,37 @@ impl Reader {
         Ok(self.dataset.catalog.id_of(pick.or_raise()?))
     }
 
-    fn get<'py>(&self, py: Python<'py>, id: i128, is_padding: bool) -> PyResult<Bound<'py, PyAny>> {
+    /// `key` makes an image's random choices.
+    #[pyo3(signature = (id, is_padding=false, key=0))]
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        id: i128,
+        is_padding: bool,
+        key: u64,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let pick = self.dataset.catalog.pick(id).or_raise()?;
         let mut reads = 0;
         loop {
             reads += 1;
-            match self.read_one(py, pick, is_padding)? {
+            match self.read_one(py, pick, is_padding, key)? {
                 Err(error) if error.kind == ErrorKind::Lost && reads < MAX_READS => {}
                 batch => return self.converter.sample(py, &batch.or_raise()?, 0),
             }
         }
     }
 
+    /// With `empty`, the batches' arrays are gathered into the tensors that it makes.
     fn read_batches(
         &self,
         py: Python,
         plan: Plan,
         drop_last: bool,
         depth: Option<u64>,
+        empty: Option<Py<PyAny>>,
     ) -> PyResult<Pass> {
-        self.start(py, plan, Output::Batches { drop_last }, depth)
+        let output = Output::Batches { drop_last, are_supplied: empty.is_some() };
+        self.start(py, plan, output, depth).map(|pass| pass.supplied_by(empty))
     }
 
     fn read_samples(&self, py: Python, plan: Plan) -> PyResult<Pass> {
@@ -265,18 +278,31 @@ impl Reader {
 }
 
 impl Reader {
-    fn read_one(&self, py: Python, pick: Pick, is_padding: bool) -> PyResult<Result<Batch>> {
+    fn read_one(
+        &self,
+        py: Python,
+        pick: Pick,
+        is_padding: bool,
+        key: u64,
+    ) -> PyResult<Result<Batch>> {
         let mut rows = match self.dataset.peek(pick).or_raise()? {
             Some(rows) => rows,
             None => interruptibly(py, |interrupt| self.dataset.load(pick, interrupt))?,
         };
         rows.ends_in_padding = is_padding;
-        let mut gathered: Result<Batch> = self.dataset.gather(rows);
+        let Dataset { catalog, projection, .. } = &self.dataset;
+        let mut gathered: Result<Batch> = match projection.images().next() {
+            None => self.dataset.gather(rows),
+            Some(_) => {
+                rows.keys.push(key);
+                py.detach(|| self.dataset.gather(rows))
+            }
+        };
         if let Ok(batch) = &mut gathered
             && batch.wants_targets()
         {
-            batch.supply(&mut |len| PendingBytes::new(py, len))?;
-            return Ok(batch.fill(&self.dataset.catalog).and(gathered));
+            batch.supply(&mut |wish| Pending::new(py, wish, None))?;
+            return Ok(batch.fill(catalog, projection, &|| false).and(gathered));
         }
         Ok(gathered)
     }
@@ -291,7 +317,8 @@ impl Reader {
             PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
         }
         let ring = py.detach(|| {
-            let cpus = (parallel::cpus() / (ranks * share.workers) as usize).clamp(1, MAX_THREADS);
+            let most = if feed.is_slow() { MAX_IMAGE_THREADS } else { MAX_THREADS };
+            let cpus = (parallel::cpus() / (ranks * share.workers) as usize).clamp(1, most);
             Ring::start(feed, cpus, depth)
         });
         Ok(Pass::new(self.converter.clone(), output, ring.or_raise()?))

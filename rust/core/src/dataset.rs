@@ -142,7 +142,7 @@ impl Dataset {
     }
 
     pub fn gather<T: Target>(&self, rows: Rows) -> Result<Batch<T>> {
-        Batch::gather(rows, &self.catalog, &self.projection)
+        Batch::gather(rows, &self.catalog, &self.projection, &|| false)
     }
 }
 

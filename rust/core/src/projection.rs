@@ -6,8 +6,9 @@ use rustc_hash::FxHashMap;
 
 use crate::buffer::BufferPool;
 use crate::error::{Error, Result};
+use crate::image::Operation;
 use crate::order::Rule;
-use crate::schema::{Column, Dtype, Kind, Schema};
+use crate::schema::{ArrayType, Column, Dtype, Kind, Schema};
 use crate::sys::fork::PerProcess;
 
 #[derive(Default)]
@@ -34,6 +35,7 @@ pub struct Field {
 pub struct Treatment {
     pub dtype: Option<Dtype>,
     pub ragged: Option<Ragged>,
+    pub image: Option<Operation>,
     /// The padding, in each type that can hold it.
     pub fills: Vec<(Dtype, Vec<u8>)>,
 }
@@ -52,6 +54,8 @@ pub struct Selected {
     pub field: usize,
     /// The stored type and the wider one that comes out.
     pub widening: Option<(Dtype, Dtype)>,
+    /// Whether its format turns an image as its EXIF data says.
+    pub is_upright: bool,
 }
 
 impl Projection {
@@ -79,7 +83,9 @@ impl Projection {
                     projection.fields.push(Field { column, treatment, buffers: PerProcess::new() });
                     projection.fields.len() - 1
                 });
-                Ok(Selected { column: place, field, widening })
+                let stored = &schema[place].encoding;
+                let is_upright = stored.starts_with("image") || stored == "rgb_tensor";
+                Ok(Selected { column: place, field, widening, is_upright })
             };
             let layout = columns.into_iter().map(select).collect::<Result<_>>()?;
             projection.layouts.push(layout);
@@ -93,6 +99,10 @@ impl Projection {
         a == b || fields(a).eq(fields(b))
     }
 
+    pub fn images(&self) -> impl Iterator<Item = &Operation> {
+        self.fields.iter().filter_map(|field| field.treatment.image.as_ref())
+    }
+
     /// The length of a packed row, without and with its overlap.
     pub fn row_lens(&self) -> Option<(usize, usize)> {
         let (Rule::Pack { row_len, overlap, .. }, _) = self.grouping.as_ref()? else { return None };
@@ -103,6 +113,17 @@ impl Projection {
 /// Columns that come out alike get the same encoding, however they are stored.
 fn treated(stored: &Column, treatment: &Treatment) -> Result<(Column, Option<(Dtype, Dtype)>)> {
     let Column { name, encoding, .. } = stored;
+    if let Some(Operation { size: [height, width], .. }) = treatment.image {
+        let family = encoding.split(':').next().unwrap_or_default();
+        if !["bytes", "jpeg", "png", "image", "rgb", "rgb_tensor"].contains(&family) {
+            let problem =
+                format_args!("column {name:?} is {encoding}, and does not hold image files");
+            return Err(Error::config(problem));
+        }
+        let array =
+            ArrayType { dtype: Dtype::U8, shape: [3, height as usize, width as usize][..].into() };
+        return Ok((Column::of(name, Kind::FixedArray(array)), None));
+    }
     let (mut column, from) = (stored.clone(), stored.kind.dtype());
     let to = treatment.dtype.or(from);
     let widening = from.zip(to).filter(|(from, to)| from != to);

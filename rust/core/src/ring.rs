@@ -1,6 +1,6 @@
 //! The prefetch ring: threads gather a feed's chunks ahead of one consumer, who gets them in order.
 //!
-//! The consumer supplies the memory for large byte strings, and when it would otherwise wait, it
+//! The consumer supplies the memory for large byte strings and pinned arrays, and when it would otherwise wait, it
 //! gathers too. It never opens or decodes a shard, so only a page fault can keep it from a signal.
 
 use std::collections::VecDeque;
@@ -15,6 +15,7 @@ use std::time::Duration;
 use crate::batch::{Allocate, Batch, Target};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::feed::Feed;
+use crate::meter::Meter;
 use crate::sys::locked;
 
 /// Deep enough to wake threads rarely, and small enough to stay in the CPU's cache.
@@ -74,7 +75,7 @@ impl<T: Target> Ring<T> {
         let (chunks, chunk_bytes) = (feed.chunks(), feed.chunk_bytes());
         let for_threads = (cpus as u64 + 1).min(MAX_RING_BYTES / chunk_bytes).max(2);
         let suited = (RING_BYTES / chunk_bytes).min(MAX_DEPTH).min(feed.most_depth());
-        let depth = depth.unwrap_or(suited.max(for_threads));
+        let depth = depth.unwrap_or(suited.max(for_threads + 2 * u64::from(feed.is_supplied())));
         let slots = (0..depth.min(chunks)).map(|_| Slot::Queued { needs_loading: false }).collect();
         let state =
             State { slots, front: 0, busy_threads: 0, idle_threads: 0, is_consumer_asleep: false };
@@ -111,6 +112,10 @@ impl<T: Target> Ring<T> {
         let thread = handle.thread().clone();
         self.threads.push(handle);
         Ok(thread)
+    }
+
+    pub fn meter(&self) -> &Arc<Meter> {
+        &self.shared.feed.meter
     }
 
     /// Whether every chunk has been handed over.
@@ -175,6 +180,7 @@ impl<T: Target> Ring<T> {
         }
         let is_quick = |slot: &Slot<T>| {
             matches!(slot, Slot::Queued { needs_loading: false } | Slot::Fillable(_))
+                && !shared.feed.is_slow()
         };
         if let Some((chunk, slot)) = state.take(is_quick) {
             drop(state);
@@ -281,7 +287,7 @@ impl<T: Target> Shared<T> {
     fn process(&self, chunk: u64, slot: Slot<T>, interrupt: Option<Interrupt>) -> Slot<T> {
         let process = || match slot {
             Slot::Fillable(mut batch) => {
-                Slot::Ready(batch.fill(self.feed.catalog()).map(|()| batch))
+                Slot::Ready(self.feed.fill(&mut batch, interrupt).map(|()| batch))
             }
             _ => match self.feed.gather(chunk, interrupt).transpose() {
                 None => Slot::Queued { needs_loading: true },

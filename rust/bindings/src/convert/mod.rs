@@ -20,10 +20,10 @@ use shmstream_core::schema::{ArrayType, Kind};
 use tagged::Untagger;
 
 use crate::arrays::Arrays;
-use crate::byte_strings::PendingBytes;
 use crate::errors::{CollateError, ConfigError, to_python};
+use crate::targets::Pending;
 
-pub type Batch = batch::Batch<PendingBytes>;
+pub type Batch = batch::Batch<Pending>;
 
 const INFO_KEYS: [&str; 3] = ["_id", "_stream", "_is_padding"];
 
@@ -161,23 +161,10 @@ impl Converter {
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let (rows, values) = (batch.rows.picks.len(), &mut batch.columns[field]);
         let kind = &self.projection.fields[field].column.kind;
-        let is_plain = !(0..rows).any(|row| values.is_tagged(row));
-        let element = match kind {
-            _ if !is_plain => None,
-            Kind::FixedArray(array) => Some(array.clone()),
-            Kind::Array(_) => {
-                let first = values.array_type(0);
-                first.filter(|_| (1..rows).all(|row| values.array_type(row) == first)).cloned()
-            }
-            kind => kind.dtype().map(|dtype| ArrayType { dtype, shape: Default::default() }),
-        };
-        if let Some(mut stacked) = element
-            && let Data::Packed(lease) = std::mem::replace(&mut values.data, Data::Absent)
-        {
-            stacked.shape.insert(0, rows);
-            let array = self.arrays.view(py, &stacked, lease);
-            let array = array.map_err(|cause| self.undecodable(py, batch, field, 0, cause))?;
-            return self.to_tensor.bind(py).call1((array,)).map(Some);
+        if let Some(whole) = values.whole.take() {
+            let data = std::mem::replace(&mut values.data, Data::Absent);
+            let tensor = self.whole(py, &whole, data);
+            return tensor.map(Some).map_err(|cause| self.undecodable(py, batch, field, 0, cause));
         }
         let absent = Cell::new(0);
         let values = list(py, batch, |row| {
@@ -189,6 +176,21 @@ impl Converter {
             _ if absent.get() == rows => Ok(None),
             Kind::Text | Kind::Bytes => Ok(Some(values.into_any())),
             _ => self.collate.bind(py).call1((&self.fields[field].0, values)).map(Some),
+        }
+    }
+
+    fn whole<'py>(
+        &self,
+        py: Python<'py>,
+        array: &ArrayType,
+        data: Data<Pending>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        match data {
+            Data::Supplied(tensor) => Ok(tensor.object(py)),
+            Data::Packed(lease) => {
+                self.to_tensor.bind(py).call1((self.arrays.view(py, array, lease)?,))
+            }
+            _ => unreachable!("an array has one buffer"),
         }
     }
 
@@ -230,7 +232,7 @@ impl Converter {
                     _ => Ok(PyBytes::new(py, bytes).into_any()),
                 }
             }
-            Data::Absent | Data::Wanted => {
+            Data::Absent | Data::Wanted | Data::Supplied(_) => {
                 unreachable!("a batch is complete before it is converted")
             }
         };

@@ -20,11 +20,8 @@ impl Converter {
         field: usize,
         Stacked { array, lengths }: Stacked,
     ) -> PyResult<()> {
-        let Data::Packed(lease) = std::mem::replace(&mut batch.columns[field].data, Data::Absent)
-        else {
-            unreachable!("an array column is packed")
-        };
-        out.set_item(&self.fields[field].0, self.tensor(out.py(), &array, lease)?)?;
+        let data = std::mem::replace(&mut batch.columns[field].data, Data::Absent);
+        out.set_item(&self.fields[field].0, self.whole(out.py(), &array, data)?)?;
         let field = &self.projection.fields[field];
         match field.treatment.ragged {
             _ if batch.packing.is_some() => Ok(()),
@@ -40,7 +37,7 @@ impl Converter {
         let shape = [packing.lengths.len(), row_len][..].into();
         let positions = packing.positions.take().expect("a batch is converted once");
         let positions =
-            self.tensor(out.py(), &ArrayType { dtype: Dtype::I64, shape }, positions)?;
+            self.whole(out.py(), &ArrayType { dtype: Dtype::I64, shape }, Data::Packed(positions))?;
         out.set_item(intern!(out.py(), "position_ids"), positions)?;
         self.add_lengths(out, name, &packing.lengths)?;
         self.add_offsets(out, name, &packing.segments)
@@ -79,15 +76,6 @@ impl Converter {
     /// The column that rows are packed by, and their length without the overlap.
     fn packed(&self) -> Option<(&str, usize)> {
         Some((&self.projection.grouping.as_ref()?.1, self.projection.row_lens()?.0))
-    }
-
-    fn tensor<'py>(
-        &self,
-        py: Python<'py>,
-        array: &ArrayType,
-        lease: Lease,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        self.to_tensor.bind(py).call1((self.arrays.view(py, array, lease)?,))
     }
 
     fn add_lengths(&self, out: &Bound<PyDict>, name: &str, lengths: &[usize]) -> PyResult<()> {

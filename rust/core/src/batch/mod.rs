@@ -2,31 +2,41 @@
 
 mod ragged;
 mod rows;
+mod values;
 mod widening;
 
 use std::mem::MaybeUninit;
 
 pub use ragged::{Packing, Stacked};
 pub use rows::Rows;
+use values::Cell;
+pub use values::{Data, Values};
 
-use crate::buffer::Lease;
 use crate::catalog::Catalog;
-use crate::error::Result;
+use crate::error::{Interrupt, Result};
 use crate::format::Flaw;
 use crate::format::layout::{self, Value};
 use crate::projection::Projection;
-use crate::schema::{ArrayType, Dtype, Kind};
+use crate::schema::{ArrayType, Kind};
 
 /// Byte strings of this average size go straight into the caller's objects, to be copied once.
 const SEPARATE_FROM_BYTES: usize = 4096;
 
-/// Memory that the caller supplies for one value.
+/// Memory that the caller supplies.
 pub trait Target: Send + 'static {
     fn memory(&mut self) -> &mut [MaybeUninit<u8>];
+
+    /// Of one that was made for an array. It is aligned for any element.
+    fn array_memory(&mut self) -> &mut [u8];
 }
 
-/// Makes a target of the given length.
-pub type Allocate<'a, T, E> = &'a mut dyn FnMut(usize) -> std::result::Result<T, E>;
+/// What a target is to hold.
+pub enum Wish<'a> {
+    Bytes(usize),
+    Array(&'a ArrayType),
+}
+
+pub type Allocate<'a, T, E> = &'a mut dyn FnMut(Wish) -> std::result::Result<T, E>;
 
 pub struct Batch<T> {
     pub rows: Rows,
@@ -35,65 +45,15 @@ pub struct Batch<T> {
     pub packing: Option<Box<Packing>>,
 }
 
-pub struct Values<T> {
-    /// One per row, or none if no row has this field.
-    cells: Vec<Cell>,
-    /// Per row, for arrays that state their own type.
-    arrays: Vec<Option<ArrayType>>,
-    bytes: usize,
-    pub data: Data<T>,
-    /// For a ragged column of a batch, and for packed rows.
-    pub stacked: Option<Stacked>,
-}
-
-pub enum Data<T> {
-    Absent,
-    /// Every row's value, back to back.
-    Packed(Lease),
-    /// Waiting for [`Batch::supply`].
-    Wanted,
-    /// One target per row, filled by [`Batch::fill`].
-    Separate(Vec<T>),
-}
-
-#[derive(Clone, Copy, Default)]
-struct Cell {
-    in_shard: usize,
-    in_buffer: usize,
-    /// In the buffer.
-    len: usize,
-    widening: Option<(Dtype, Dtype)>,
-    is_tagged: bool,
-}
-
-impl<T> Values<T> {
-    /// Where a row's value is in packed data.
-    pub fn span(&self, row: usize) -> std::ops::Range<usize> {
-        let Cell { in_buffer, len, .. } = self.cells[row];
-        in_buffer..in_buffer + len
-    }
-
-    /// Whether a row's value is in the form of [`crate::format::tagged`].
-    pub fn is_tagged(&self, row: usize) -> bool {
-        self.cells[row].is_tagged
-    }
-
-    pub fn array_type(&self, row: usize) -> Option<&ArrayType> {
-        self.arrays.get(row)?.as_ref()
-    }
-}
-
 impl<T: Target> Batch<T> {
     /// Copies every column, except those that are left [`Data::Wanted`].
-    pub fn gather(rows: Rows, catalog: &Catalog, projection: &Projection) -> Result<Self> {
-        let empty = || Values {
-            cells: Vec::new(),
-            arrays: Vec::new(),
-            bytes: 0,
-            data: Data::Absent,
-            stacked: None,
-        };
-        let columns = projection.fields.iter().map(|_| empty()).collect();
+    pub fn gather(
+        rows: Rows,
+        catalog: &Catalog,
+        projection: &Projection,
+        interrupt: Interrupt,
+    ) -> Result<Self> {
+        let columns = projection.fields.iter().map(|_| Values::default()).collect();
         let mut batch = Self { rows, columns, packing: None };
         if batch.columns.is_empty() {
             return Ok(batch);
@@ -104,6 +64,7 @@ impl<T: Target> Batch<T> {
             .map_err(|(row, flaw)| batch.rows.flawed(catalog, row, flaw))?;
         batch.packing = Packing::of(&batch.rows, projection)?.map(Box::new);
         let Self { rows, columns, .. } = &mut batch;
+        let are_one_batch = rows.are_collated && rows.is_uniform(projection);
         for (values, field) in columns.iter_mut().zip(&projection.fields) {
             let is_byte_string = matches!(field.column.kind, Kind::Bytes | Kind::Encoded);
             if values.cells.is_empty() {
@@ -112,23 +73,14 @@ impl<T: Target> Batch<T> {
                 values.data = Data::Wanted;
                 continue;
             }
-            let fill = values.arrange(rows, catalog, projection, field)?;
-            let mut lease = field.buffers.get().lease(values.bytes)?;
-            let (buffer, mut end) = (&mut *lease, 0);
-            for (row, cell) in values.cells.iter().enumerate() {
-                if end < cell.in_buffer {
-                    ragged::pad(&mut buffer[end..cell.in_buffer], fill);
-                }
-                let (shard, out) = (&rows.shard(row).bytes, &mut buffer[values.span(row)]);
-                let copied = match cell.widening {
-                    None => shard.copy(cell.in_shard, out),
-                    Some(dtypes) => widening::copy(shard, cell.in_shard, dtypes, out),
-                };
-                copied.expect("a format locates values inside the shard");
-                // A row that lacks the field has an empty cell at the start.
-                end = end.max(cell.in_buffer + cell.len);
+            values.arrange(rows, catalog, projection, field)?;
+            values.whole = are_one_batch.then(|| values.as_one_array(&field.column.kind)).flatten();
+            if rows.are_supplied && values.whole.is_some() && values.bytes > 0 {
+                values.data = Data::Wanted;
+                continue;
             }
-            ragged::pad(&mut buffer[end..], fill);
+            let mut lease = field.buffers.get().lease(values.bytes)?;
+            values.copy(rows, (catalog, field), &mut lease, interrupt)?;
             values.data = Data::Packed(lease);
         }
         rows.check_intact(catalog)?;
@@ -166,7 +118,8 @@ impl<T: Target> Batch<T> {
             for selected in &projection.layouts[shard.schema as usize] {
                 let Value { mut span, is_tagged } = spans[selected.column].clone();
                 let (values, column) = (&mut columns[selected.field], &schema[selected.column]);
-                if let Kind::Array(comes_as) = projection.fields[selected.field].column.kind
+                let field = &projection.fields[selected.field];
+                if let Kind::Array(comes_as) = field.column.kind
                     && !is_tagged
                 {
                     let array = match &column.kind {
@@ -181,14 +134,22 @@ impl<T: Target> Batch<T> {
                     values.cells.resize(count, Cell::default());
                 }
                 let widening = selected.widening.filter(|_| !is_tagged);
-                let len = widening
-                    .map_or(span.len(), |(from, to)| span.len() / from.bytes() * to.bytes());
+                let len = match (widening, &field.treatment.image) {
+                    (_, Some(_)) if is_tagged => {
+                        return Err(flawed(format!("it has no image in column {:?}", column.name)));
+                    }
+                    (_, Some(operation)) => operation.bytes(),
+                    (Some((from, to)), _) => span.len() / from.bytes() * to.bytes(),
+                    (None, None) => span.len(),
+                };
                 values.cells[row] = Cell {
                     in_shard: span.start,
                     in_buffer: values.bytes,
                     len,
+                    stored_len: span.len() as u32,
                     widening,
                     is_tagged,
+                    is_upright: selected.is_upright,
                 };
                 // Keeps the numbers after it aligned.
                 values.bytes +=
@@ -198,6 +159,11 @@ impl<T: Target> Batch<T> {
         Ok(())
     }
 
+    /// Of all values, as they come out.
+    pub fn bytes(&self) -> usize {
+        self.columns.iter().map(|values| values.bytes).sum()
+    }
+
     pub fn wants_targets(&self) -> bool {
         self.columns.iter().any(|values| matches!(values.data, Data::Wanted))
     }
@@ -205,15 +171,33 @@ impl<T: Target> Batch<T> {
     /// Gives each wanted value a target. Nothing may read one before [`Batch::fill`] succeeds.
     pub fn supply<E>(&mut self, allocate: Allocate<T, E>) -> std::result::Result<(), E> {
         for values in self.columns.iter_mut().filter(|values| matches!(values.data, Data::Wanted)) {
-            let targets = values.cells.iter().map(|cell| allocate(cell.len));
-            values.data = Data::Separate(targets.collect::<std::result::Result<_, _>>()?);
+            values.data = match &values.whole {
+                Some(array) => Data::Supplied(allocate(Wish::Array(array))?),
+                None => {
+                    let targets = values.cells.iter().map(|cell| allocate(Wish::Bytes(cell.len)));
+                    Data::Separate(targets.collect::<std::result::Result<_, _>>()?)
+                }
+            };
         }
         Ok(())
     }
 
-    pub fn fill(&mut self, catalog: &Catalog) -> Result<()> {
+    pub fn fill(
+        &mut self,
+        catalog: &Catalog,
+        projection: &Projection,
+        interrupt: Interrupt,
+    ) -> Result<()> {
         crate::sys::mapping::arm_guard();
-        for values in &mut self.columns {
+        for (values, field) in self.columns.iter_mut().zip(&projection.fields) {
+            values.data = match std::mem::replace(&mut values.data, Data::Absent) {
+                Data::Supplied(mut target) => {
+                    assert_eq!(target.array_memory().len(), values.bytes);
+                    values.copy(&self.rows, (catalog, field), target.array_memory(), interrupt)?;
+                    Data::Supplied(target)
+                }
+                other => other,
+            };
             let Data::Separate(targets) = &mut values.data else { continue };
             for (row, (cell, target)) in values.cells.iter().zip(targets).enumerate() {
                 assert_eq!(target.memory().len(), cell.len);

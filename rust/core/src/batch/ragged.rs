@@ -64,18 +64,18 @@ impl Packing {
 }
 
 impl<T> Values<T> {
-    /// Moves the cells to their places, and returns what goes between them.
-    pub(super) fn arrange<'a>(
+    /// Moves the cells to their places, and chooses what goes between them.
+    pub(super) fn arrange(
         &mut self,
         rows: &Rows,
         catalog: &Catalog,
         projection: &Projection,
-        field: &'a Field,
-    ) -> Result<&'a [u8]> {
+        field: &Field,
+    ) -> Result<()> {
         let packed = rows.groups.as_ref().zip(projection.row_lens());
         let Some(ragged) = field.treatment.ragged.filter(|_| rows.are_collated || packed.is_some())
         else {
-            return Ok(&[]);
+            return Ok(());
         };
         let name = &field.column.name;
         let (mut array, mut lengths) = self.common_type(rows, catalog, name)?;
@@ -97,7 +97,7 @@ impl<T> Values<T> {
                     .try_fold(0, |sum: usize, &n| sum.checked_add(n))
                     .ok_or_else(too_large)?;
                 self.stacked = Some(Stacked { array, lengths });
-                return Ok(&[]);
+                return Ok(());
             }
             (None, Ragged::Pad { multiple }) => {
                 let longest = lengths.iter().copied().max().unwrap_or(0);
@@ -129,7 +129,8 @@ impl<T> Values<T> {
             Error::config(problem).advising("Choose another value, or widen it with dtypes=")
         })?;
         self.stacked = Some(Stacked { array, lengths });
-        Ok(fill)
+        self.padding = fill[..].into();
+        Ok(())
     }
 
     /// The first row's type, and each row's length.

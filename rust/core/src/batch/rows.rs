@@ -19,7 +19,11 @@ pub struct Rows {
     pub(crate) groups: Option<Groups>,
     /// Whether they are to be one batch, and not single samples.
     pub(crate) are_collated: bool,
+    /// Whether the caller supplies the memory of a batch's arrays.
+    pub(crate) are_supplied: bool,
     pub ends_in_padding: bool,
+    /// For each pick, what its random choices are made from. Empty if none will be.
+    pub keys: Vec<u64>,
 }
 
 impl Rows {

@@ -21,6 +21,7 @@ use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::loader::Want;
+use crate::meter::{Meter, timed};
 use crate::order::{Pick, Plan, Unit};
 use crate::projection::Projection;
 use crate::shard::{Choice, Residence, Shard};
@@ -42,6 +43,8 @@ const AHEAD_SHARE: u64 = 64;
 pub enum Output {
     Batches {
         drop_last: bool,
+        /// Whether the caller supplies the arrays' memory.
+        are_supplied: bool,
     },
     /// Each batch's samples, uncollated.
     Lists,
@@ -56,7 +59,8 @@ pub struct Feed {
     plan: Plan,
     chunk_len: u64,
     samples: u64,
-    is_collated: bool,
+    output: Output,
+    pub meter: Arc<Meter>,
     /// Of a sample or a group, on average.
     item_bytes: u64,
     readers_on_node: u64,
@@ -113,12 +117,12 @@ impl Feed {
         let chunk_len = match output {
             Output::Batches { .. } | Output::Lists => plan.batch_size(),
             // Each chunk draws its whole step, so a large batch is cut into few.
-            _ => (CHUNK_BYTES / item_bytes)
+            _ => (CHUNK_BYTES / (item_bytes + image_bytes(&projection)))
                 .min(most_ahead)
                 .clamp(1, MAX_CHUNK_LEN.max(plan.batch_size())),
         };
         let samples = match output {
-            Output::Batches { drop_last: true } => plan.samples() / chunk_len * chunk_len,
+            Output::Batches { drop_last: true, .. } => plan.samples() / chunk_len * chunk_len,
             _ => plan.samples(),
         };
         let projection = if output == Output::Ids { Arc::default() } else { projection };
@@ -130,7 +134,8 @@ impl Feed {
             plan,
             chunk_len,
             samples,
-            is_collated: matches!(output, Output::Batches { .. }),
+            output,
+            meter: Arc::default(),
             item_bytes,
             readers_on_node,
             cursor,
@@ -154,7 +159,27 @@ impl Feed {
 
     pub fn chunk_bytes(&self) -> u64 {
         let positions = self.projection.row_lens().map_or(0, |(len, _)| len * size_of::<i64>());
-        self.chunk_len.saturating_mul(self.item_bytes + positions as u64)
+        self.chunk_len
+            .saturating_mul(self.item_bytes + positions as u64 + image_bytes(&self.projection))
+    }
+
+    /// Whether a chunk takes so long that the consumer should not gather one itself.
+    pub fn is_slow(&self) -> bool {
+        self.projection.images().next().is_some()
+    }
+
+    /// Whether each chunk waits once for the consumer to supply its memory.
+    pub fn is_supplied(&self) -> bool {
+        matches!(self.output, Output::Batches { are_supplied: true, .. })
+    }
+
+    pub fn fill<T: Target>(
+        &self,
+        batch: &mut Batch<T>,
+        interrupt: Option<Interrupt>,
+    ) -> Result<()> {
+        let interrupt = interrupt.unwrap_or(&|| false);
+        timed(&self.meter.gathering, || batch.fill(self.catalog(), &self.projection, interrupt))
     }
 
     /// How many chunks ahead a reader can be without crowding the cache.
@@ -187,16 +212,27 @@ impl Feed {
         if needs.missing().next().is_some() {
             let Some(interrupt) = interrupt else { return Ok(None) };
             self.release_spent(range.end);
-            self.load(&mut needs, interrupt)?;
+            timed(&self.meter.loading, || self.load(&mut needs, interrupt))?;
         }
         if self.catalog().cache.is_some() {
             self.confirm_early()?;
         }
         let Needs { picks, places, shards, .. } = needs;
         let ends_in_padding = self.plan.is_padding(end - 1);
-        let (shards, are_collated) = (shards.into_iter().flatten().collect(), self.is_collated);
-        let rows = Rows { picks, places, shards, groups, are_collated, ends_in_padding };
-        Batch::gather(rows, self.catalog(), &self.projection).map(Some)
+        let has_keys = self.is_slow() || self.output == Output::Ids;
+        let rows = Rows {
+            picks,
+            places,
+            shards: shards.into_iter().flatten().collect(),
+            groups,
+            are_collated: matches!(self.output, Output::Batches { .. }),
+            are_supplied: self.is_supplied(),
+            ends_in_padding,
+            keys: if has_keys { self.plan.keys(start..end) } else { Vec::new() },
+        };
+        let interrupt = interrupt.unwrap_or(&|| false);
+        let gather = || Batch::gather(rows, self.catalog(), &self.projection, interrupt);
+        timed(&self.meter.gathering, gather).map(Some)
     }
 
     /// Whether a chunk that failed so is worth gathering again.
@@ -293,6 +329,11 @@ impl Feed {
             held.shards.extract_if(is_unwanted).collect()
         };
     }
+}
+
+/// Of a sample's images, as they come out.
+fn image_bytes(projection: &Projection) -> u64 {
+    projection.images().map(|operation| operation.bytes() as u64).sum()
 }
 
 /// The units of `picks` in order of first use, and each pick's place among them.

@@ -19,6 +19,7 @@ use std::ops::Range;
 pub use cycle::{Shape, Shuffle};
 use dealer::Dealer;
 pub use grouping::{Grouping, Groups, Piece, Rule};
+pub(crate) use permutation::derive;
 pub use plan::{Plan, Share, Tail};
 use schedule::Draw;
 pub use schedule::{Cursors, Schedule};

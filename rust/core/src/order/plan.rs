@@ -100,6 +100,11 @@ impl Plan {
         (picks, Some(groups))
     }
 
+    /// For each of them, what its random choices are made from.
+    pub fn keys(&self, range: Range<u64>) -> Vec<u64> {
+        self.map_draws(range, StreamOrder::key)
+    }
+
     /// The phase of each of them, or nothing if the order has no phases.
     pub fn phases(&self, range: Range<u64>) -> Vec<Option<NonZeroU64>> {
         match self.order.has_phases() {

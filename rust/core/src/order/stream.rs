@@ -68,6 +68,14 @@ impl StreamOrder {
         placed.cycle.pick(draw - placed.draws.start)
     }
 
+    /// A random number that no other draw has, in any epoch, and that resuming does not change.
+    pub fn key(&self, draw: u64, _: &mut Option<Placed>) -> u64 {
+        let (Stream { round, round_len, offset, .. }, seed) = (&self.stream, !self.seed);
+        let (round, draw) =
+            (round.wrapping_add((offset + draw) / round_len), (offset + draw) % round_len);
+        [self.number, round, draw].into_iter().fold(seed, derive)
+    }
+
     /// The group that the draw gives, if the stream has groups.
     pub fn group(&self, draw: u64, last: &mut Option<Placed>) -> Option<Group<'_>> {
         let (Pick { shard, index }, selection) = (self.pick(draw, last), &self.stream.selection);

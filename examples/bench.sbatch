@@ -1,0 +1,10 @@
+#!/bin/sh
+# Asks whether each node can feed its GPUs: sbatch examples/bench.sbatch s3://bucket/train
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=5
+
+# Give it your batch size and the time of your step. Later options win.
+srun shmstream bench --device cuda --batch-size 32 --step-ms 100 "$@"

@@ -1,0 +1,95 @@
+//! `bytes` objects and pinned tensors that a ring thread fills, without the GIL, before Python can see them.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+use shmstream_core::batch::{Target, Wish};
+use shmstream_core::schema::ArrayType;
+
+/// That of the widest element.
+const ALIGNMENT: usize = 16;
+
+pub struct Pending {
+    object: Py<PyAny>,
+    start: *mut MaybeUninit<u8>,
+    len: usize,
+}
+
+// SAFETY: the pointer is into `object`, whose content only `&mut self` reaches.
+unsafe impl Send for Pending {}
+// SAFETY: `&self` does not touch the content.
+unsafe impl Sync for Pending {}
+
+/// glibc hands freed memory back to the kernel once it exceeds twice the largest block freed so far,
+/// and faulting it in again for the next batch halves the speed. Freeing one untouched block of just
+/// under its 32 MiB cap raises that mark, as freeing any large tensor does. Explicit settings win.
+pub fn keep_freed_memory() {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.swap(true, Relaxed) {
+        let mut block = Vec::<u8>::new();
+        let _ = block.try_reserve_exact(31 << 20);
+        std::hint::black_box(block);
+    }
+}
+
+impl Pending {
+    /// `empty` takes a shape and the name of a type, and gives a new tensor.
+    pub fn new(py: Python, wish: Wish, empty: Option<&Py<PyAny>>) -> PyResult<Self> {
+        match wish {
+            Wish::Bytes(len) => Self::bytes(py, len),
+            Wish::Array(array) => Self::tensor(
+                empty.expect("arrays are wished for if they can be had").bind(py),
+                array,
+            ),
+        }
+    }
+
+    fn tensor(empty: &Bound<PyAny>, wanted: &ArrayType) -> PyResult<Self> {
+        let tensor = empty.call1((&wanted.shape[..], wanted.dtype.name()))?;
+        let array =
+            tensor.call_method0(intern!(empty.py(), "numpy"))?.cast_into::<PyUntypedArray>()?;
+        let len = array.len() * numpy::PyArrayDescrMethods::itemsize(&array.dtype());
+        // SAFETY: it is a live NumPy array.
+        let start = unsafe { (*numpy::npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data };
+        if Some(len) != wanted.bytes()
+            || !array.is_c_contiguous()
+            || !start.addr().is_multiple_of(ALIGNMENT)
+        {
+            return Err(PyValueError::new_err("the allocator gave an unsuitable tensor"));
+        }
+        Ok(Self { object: tensor.unbind(), start: start.cast(), len })
+    }
+
+    fn bytes(py: Python, len: usize) -> PyResult<Self> {
+        keep_freed_memory();
+        // SAFETY: a null source asks for a new object of `len` unset bytes, which the garbage
+        // collector does not track. A value is below 4 GiB, so `len` fits.
+        unsafe {
+            let object = ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as ffi::Py_ssize_t);
+            let object = Bound::from_owned_ptr_or_err(py, object)?;
+            let start = ffi::PyBytes_AsString(object.as_ptr()).cast();
+            Ok(Self { object: object.unbind(), start, len })
+        }
+    }
+
+    /// Only for a batch that has been filled. Nothing fills a batch twice.
+    pub fn object<'py>(&self, py: Python<'py>) -> Bound<'py, PyAny> {
+        self.object.bind(py).clone()
+    }
+}
+
+impl Target for Pending {
+    fn memory(&mut self) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: `object` keeps these `len` bytes alive, and is not shared until they are filled.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+
+    fn array_memory(&mut self) -> &mut [u8] {
+        // SAFETY: as above. The memory is from PyTorch's allocator, so its bytes are only stale.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) }
+    }
+}

@@ -1,0 +1,122 @@
+//! Decodes as much of an image as its window needs, to RGB. The content says what format it is.
+
+use std::io::Cursor;
+
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
+use memchr::memmem::rfind;
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::{DecoderOptions, JpegScale};
+use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
+
+use super::geometry::{Operation, Window};
+use crate::format::Flaw;
+
+const MAX_PIXELS: u64 = 1 << 27;
+const JPEG_START: &[u8] = b"\xff\xd8";
+const JPEG_SCAN: &[u8] = b"\xff\xda";
+const JPEG_END: &[u8] = b"\xff\xd9";
+/// A JPEG is decoded at a fraction of its size only if that leaves this many pixels for each one
+/// of the output, each way. With fewer, the result would differ visibly.
+const LEAST_OVERSAMPLING: f64 = 2.0;
+const REDUCTIONS: [(u32, JpegScale); 3] =
+    [(8, JpegScale::Eighth), (4, JpegScale::Quarter), (2, JpegScale::Half)];
+
+/// The height and width of the pixels, of which those outside the window may be stale.
+type Decoded = Result<([u32; 2], Window), Flaw>;
+
+pub fn decode(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> Decoded {
+    if file.starts_with(JPEG_START) {
+        return jpeg(file, operation, key, pixels);
+    }
+    let reader = ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(flaw)?;
+    if !reader.format().is_some_and(|format| format.reading_enabled()) {
+        return Err("it is not a JPEG, PNG, WebP, BMP or PNM file".into());
+    }
+    let mut decoder = reader.into_decoder().map_err(flaw)?;
+    let (width, height) = decoder.dimensions();
+    checked([height as usize, width as usize])?;
+    let orientation = decoder.orientation().ok().filter(|_| operation.is_upright);
+    turned(DynamicImage::from_decoder(decoder).map_err(flaw)?, orientation, operation, key, pixels)
+}
+
+fn flaw(cause: impl std::fmt::Display) -> Flaw {
+    cause.to_string().trim().into()
+}
+
+fn checked([height, width]: [usize; 2]) -> Result<[u32; 2], Flaw> {
+    match (1..=MAX_PIXELS).contains(&(height as u64 * width as u64)) {
+        true => Ok([height as u32, width as u32]),
+        false => Err(format!("it has {width} x {height} pixels, and the limit is {MAX_PIXELS}")),
+    }
+}
+
+fn turned(
+    mut image: DynamicImage,
+    orientation: Option<Orientation>,
+    operation: &Operation,
+    key: u64,
+    pixels: &mut Vec<u8>,
+) -> Decoded {
+    orientation.inspect(|&orientation| image.apply_orientation(orientation));
+    let size = [image.height(), image.width()];
+    *pixels = image.into_rgb8().into_raw();
+    Ok((size, operation.window(size, key)))
+}
+
+fn jpeg(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> Decoded {
+    let options = DecoderOptions::default()
+        .set_max_width(usize::MAX)
+        .set_max_height(usize::MAX)
+        .jpeg_set_out_colorspace(ColorSpace::RGB);
+    let open = |options| {
+        let mut decoder = JpegDecoder::new_with_options(ZCursor::new(file), options);
+        decoder.decode_headers().map(|()| decoder).map_err(flaw)
+    };
+    let mut decoder = open(options)?;
+    let (width, height) = decoder.dimensions().unwrap_or_default();
+    let size = checked([height, width])?;
+    // The decoder would fill in what is missing of a file that is cut.
+    // A thumbnail has an end of its own, before the image's scans.
+    if rfind(file, JPEG_END).is_none_or(|end| rfind(&file[end..], JPEG_SCAN).is_some()) {
+        open(options.set_strict_mode(true))?.decode().map_err(|_| "the file is cut short")?;
+    }
+    let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
+    let orientation =
+        orientation.filter(|&o| operation.is_upright && o != Orientation::NoTransforms);
+    if orientation.is_some() {
+        let image = RgbImage::from_raw(size[1], size[0], decoder.decode().map_err(flaw)?);
+        return turned(image.ok_or("it is damaged")?.into(), orientation, operation, key, pixels);
+    }
+
+    let window = operation.window(size, key);
+    let is_enough = |&(divisor, _): &(u32, _)| {
+        let least = operation.size.map(|len| LEAST_OVERSAMPLING * f64::from(len * divisor));
+        window.taken.iter().zip(least).all(|(range, least)| range.end - range.start >= least)
+    };
+    if let Some((divisor, scale)) = REDUCTIONS.into_iter().find(is_enough) {
+        let size = size.map(|len| len.div_ceil(divisor));
+        pixels.resize(3 * size[0] as usize * size[1] as usize, 0);
+        open(options.jpeg_set_scale(scale))?.decode_into(pixels).map_err(flaw)?;
+        return Ok((size, window.reduced(divisor)));
+    }
+    let (stride, rows) =
+        (3 * width, window.visible[0].start as usize..window.visible[0].end as usize);
+    if pixels.len() < stride * height {
+        *pixels = vec![0; stride * height];
+    }
+    let (mut session, mut row) = (decoder.scanline_output(), 0);
+    session.start().map_err(flaw)?;
+    while row < rows.end {
+        let status = match row < rows.start {
+            true => session.skip_scanlines(rows.start - row),
+            false => session.read_scanlines(&mut pixels[row * stride..rows.end * stride], stride),
+        };
+        match status.map_err(flaw)? {
+            ScanlineReadStatus::RowsProcessed { rows: count @ 1.. } => row += count,
+            _ => return Err("the file is cut short".into()),
+        }
+    }
+    Ok((size, window))
+}

@@ -1,0 +1,90 @@
+//! Turns an image file into three planes of bytes: decoded, cropped, resized and perhaps flipped.
+
+mod decode;
+mod geometry;
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use fast_image_resize::images::{CroppedImage, Image, ImageRef};
+use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+
+pub use geometry::{Crop, Operation};
+
+use crate::format::Flaw;
+use crate::sys::mapping::Bytes;
+
+/// Beyond this, a thread gives its buffers back after each image.
+const KEPT_BYTES: usize = 64 << 20;
+
+#[derive(Default)]
+struct Scratch {
+    file: Vec<u8>,
+    pixels: Vec<u8>,
+    resized: Vec<u8>,
+    resizer: Resizer,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+impl Operation {
+    /// Fills `out` from the file at `span`. `key` makes the random choices.
+    pub fn apply(
+        &self,
+        shard: &Bytes,
+        span: Range<usize>,
+        key: u64,
+        out: &mut [u8],
+    ) -> Result<(), Flaw> {
+        SCRATCH.with_borrow_mut(|scratch| {
+            scratch.file.resize(span.len(), 0);
+            shard.copy(span.start, &mut scratch.file);
+            let work = std::panic::AssertUnwindSafe(|| self.transform(scratch, key, out));
+            let done =
+                std::panic::catch_unwind(work).unwrap_or_else(|_| Err("it is damaged".into()));
+            if scratch.file.capacity() + scratch.pixels.capacity() > KEPT_BYTES {
+                *scratch = Scratch::default();
+            }
+            done
+        })
+    }
+
+    fn transform(&self, scratch: &mut Scratch, key: u64, out: &mut [u8]) -> Result<(), Flaw> {
+        let Scratch { file, pixels, resized, resizer } = scratch;
+        let ([height, width], window) = decode::decode(file, self, key, pixels)?;
+        let failed = |cause: &dyn std::fmt::Display| cause.to_string();
+        let whole =
+            ImageRef::new(width, height, pixels, PixelType::U8x3).map_err(|e| failed(&e))?;
+        let [rows, columns] = window.visible;
+        let (top, left) = (rows.start, columns.start);
+        let visible = CroppedImage::new(&whole, left, top, columns.end - left, rows.end - top);
+        resized.resize(out.len(), 0);
+        let target = Image::from_slice_u8(self.size[1], self.size[0], resized, PixelType::U8x3);
+        let [y, x] = window.taken;
+        let options =
+            ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear)).crop(
+                x.start - f64::from(left),
+                y.start - f64::from(top),
+                x.end - x.start,
+                y.end - y.start,
+            );
+        let (visible, mut target) =
+            (visible.map_err(|e| failed(&e))?, target.map_err(|e| failed(&e))?);
+        resizer.resize(&visible, &mut target, &options).map_err(|e| failed(&e))?;
+        separate(resized, out);
+        if self.flips(key) {
+            out.chunks_exact_mut(self.size[1] as usize).for_each(<[u8]>::reverse);
+        }
+        Ok(())
+    }
+}
+
+fn separate(pixels: &[u8], planes: &mut [u8]) {
+    let (red, rest) = planes.split_at_mut(pixels.len() / 3);
+    let (green, blue) = rest.split_at_mut(red.len());
+    for (((pixel, red), green), blue) in pixels.as_chunks().0.iter().zip(red).zip(green).zip(blue) {
+        [*red, *green, *blue] = *pixel;
+    }
+}
