@@ -4,7 +4,7 @@ PYTHON ?= python3
 UV := $(ENVS)/tools/bin/uv
 DEV := $(ENVS)/dev/bin
 
-.PHONY: demo test test-oldest soak bench fixtures lint format
+.PHONY: demo test test-oldest soak bench gpu chart dist fixtures lint format
 
 demo: env-dev
 	$(DEV)/python examples/demo.py
@@ -27,6 +27,26 @@ soak: env-dev
 
 bench: env-bench
 	$(ENVS)/bench/bin/python -m pytest benches -vs -rs $(ARGS)
+
+gpu: env-dev env-bench
+	$(DEV)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
+	$(DEV)/python -m pytest --timeout 300 tests/test_gpu.py
+	$(ENVS)/bench/bin/python -m pytest benches/test_gpu.py -vs -rs
+
+chart: env-bench
+	$(ENVS)/bench/bin/python benches/chart.py
+
+# The check's own environment has torch and no editable shmstream. It installs the last commit.
+dist: env-dev
+	rm -rf dist
+	$(DEV)/maturin build --release --locked --out dist
+	$(DEV)/maturin sdist --out dist
+	$(UV) venv --quiet --clear --python $(ENVS)/tools/bin/python $(ENVS)/dist
+	$(UV) pip install --quiet --python $(ENVS)/dist/bin/python numpy pip torch
+	for source in dist/*.whl dist/*.tar.gz git+file://$(CURDIR); do \
+		$(ENVS)/dist/bin/pip install --quiet --no-deps --force-reinstall $$source && \
+		$(ENVS)/dist/bin/python -P tests/quick_start.py || exit; \
+	done
 
 # Rewrites tests/fixtures with MosaicML's writer, and has its reader check shmstream's output.
 fixtures: env-bench

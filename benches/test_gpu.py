@@ -54,7 +54,8 @@ def test_tokens_against_the_peers(report):
         rates[peer.title] = _per_second(tokens.cuda(non_blocking=True) for tokens in tensors)
     ours, best = _per_second(_loader(TOKENS)), max(rates, key=rates.get)
     report(
-        f"tokens on the GPU: {ours * TOKENS.batch_size:,.0f}/s, {ours / rates[best]:.1f}x {best}, target 2x"
+        f"tokens on the GPU: {ours * TOKENS.batch_size:,.0f}/s, "
+        f"{ours / rates[best]:.1f}x {best}, target 2x"
     )
 
 
@@ -79,6 +80,4 @@ def test_waiting_in_a_training_step(report):
         optimizer.step()
         optimizer.zero_grad()
         assert loss.isfinite().item()
-    report(
-        f"training: {loader.stats()['wait_share']:.2%} of the time waiting for data, target below 1%"
-    )
+    report(f"training: {loader.stats()['wait_share']:.2%} of the time waiting, target below 1%")

@@ -50,7 +50,8 @@ def test_writer(report, workload, compression):
 
     ours, theirs = rate(shmstream), rate(streaming)
     report(
-        f"writing {workload.name}, {compression}: {ours:,.0f} samples/s, MosaicML {theirs:,.0f}: {ours / theirs:.1f}x, target 3x"
+        f"writing {workload.name}, {compression}: {ours:,.0f} samples/s, "
+        f"MosaicML {theirs:,.0f}: {ours / theirs:.1f}x, target 3x"
     )
 
 

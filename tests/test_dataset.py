@@ -221,3 +221,13 @@ def test_streams_are_mixed_by_size_throughout(tmp_path):
     assert sorted(number for batch in batches for number in batch) == list(range(400))
     assert {sum(number < 100 for number in batch) for batch in batches} == {2}
     assert dataset[250]["id"] == 250
+
+
+@pytest.mark.parametrize("width", [1024, 100_000])
+def test_large_arrays_stay_as_they_are_and_apart(tmp_path, width):
+    dataset = StreamingDataset(write_numbered(tmp_path / "d", 24, 12, width=width))
+    listed = sum(StreamingDataLoader(dataset, 4, collate_fn=list), [])
+    for samples in (listed, list(dataset), dataset[:]):
+        for sample in samples:
+            sample["x"] -= sample["id"]
+        assert all((sample["x"] == np.arange(width)).all() for sample in samples)

@@ -1,6 +1,7 @@
 """Pinned batches and copies ahead, with a stand-in for CUDA that watches its blocks."""
 
 import collections
+import contextlib
 import itertools
 import time
 import weakref
@@ -88,7 +89,7 @@ def test_blocks_go_back_as_the_loop_goes_on_and_when_it_stops(gpu, packed):
         StreamingDataLoader(StreamingDataset(packed), 8, pin_memory=True, prefetch_factor=4)
     )
     for _ in itertools.islice(batches, 100):
-        assert len(gpu.blocks) <= 2 * (4 + 1)
+        assert len(gpu.blocks) <= 2 * (4 + 2)
     del batches, _
     # Those that a thread has dropped are released by the next call into the core.
     StreamingDataset(packed)
@@ -129,6 +130,23 @@ def test_an_error_ahead_waits_for_its_turn(gpu, tmp_path):
         next(batches)
 
 
+def test_a_batch_that_counts_as_taken_reaches_the_loop(gpu, plain, monkeypatch):
+    loader = StreamingDataLoader(StreamingDataset(plain), 8, device="cuda")
+    batches, seen, send = iter(loader), 0, gpu.send
+
+    def failing(batch):
+        if batch["id"][0] == 24:
+            raise MemoryError
+        time.sleep(0.05)
+        return send(batch)
+
+    monkeypatch.setattr(gpu, "send", failing)
+    with contextlib.suppress(MemoryError):
+        for batch in batches:
+            seen += len(batch["id"])
+    assert seen == loader.state_dict()["sample_in_epoch"] == 24
+
+
 def test_other_devices_and_containers(plain):
     pair = collections.namedtuple("Pair", "x names")
 
@@ -149,11 +167,12 @@ def test_other_devices_and_containers(plain):
 
 
 @pytest.mark.parametrize(
-    ("current", "local_rank", "count", "expected"),
-    [(None, 3, 8, 3), (0, 3, 8, 3), (5, 3, 8, 5), (None, 3, 1, 0)],
+    ("current", "used", "count", "expected"),
+    [(None, 0, 8, 3), (0, 0, 8, 3), (0, 1, 8, 0), (5, 0, 8, 5), (None, 0, 1, 0)],
 )
-def test_a_rank_takes_its_own_gpu(monkeypatch, current, local_rank, count, expected):
-    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+def test_a_rank_takes_its_own_gpu(monkeypatch, current, used, count, expected):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: used)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: current is not None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current + 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)

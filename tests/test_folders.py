@@ -5,7 +5,7 @@ import pytest
 from support import check_reads_as, picture
 from torchvision.datasets import ImageFolder
 
-from shmstream import StreamingDataLoader, StreamingDataset
+from shmstream import Stream, StreamingDataLoader, StreamingDataset
 from shmstream.errors import ConfigError, CorruptDataError, StorageError
 
 
@@ -48,6 +48,21 @@ def test_the_shuffle_mixes_sorted_classes(tmp_path):
     # A uniform shuffle gives 55.
     assert np.mean(classes) > 52
     assert min(classes) > 40
+
+
+def test_labels_mean_one_thing(tmp_path):
+    names = ["train/cat/0.jpg", "train/train/0.jpg", "test/dog/0.jpg", "test/train/0.jpg"]
+    root = filled(tmp_path / "d/data", dict.fromkeys(names, picture(0)))
+    dataset = StreamingDataset(tmp_path / "d", split="train")
+    assert (dataset.classes, [sample["label"] for sample in dataset]) == (["cat", "train"], [0, 1])
+    streams = [Stream(local=root, split=split) for split in ("train", "test")]
+    with pytest.raises(ConfigError, match="different classes"):
+        StreamingDataset(streams=streams)
+    assert len(StreamingDataset(streams=streams, columns=["image", "path"])) == 4
+    (root / "train/dog").mkdir()
+    with pytest.raises(ConfigError, match="train/dog: this class has no files"):
+        StreamingDataset(root / "train")
+    assert len(StreamingDataset(root / "train/**")) == 2
 
 
 def test_mistakes_are_named(tmp_path):

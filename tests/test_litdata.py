@@ -202,6 +202,9 @@ def test_subsample_and_a_transform_method(tmp_path):
         def transform(self, sample):
             return -sample["id"]
 
+    plain = StreamingDataset(numbered(tmp_path / "e"), allow_pickle=True)
+    plain.transform = len
+    assert set(plain) == {2}
     dataset = Negated(numbered(tmp_path / "d"), shuffle=True, subsample=0.3)
     first, second = list(dataset), list(dataset)
     assert (len(set(first)), len(dataset)) == (15, 15)

@@ -17,9 +17,15 @@ import pytest
 import torch
 from support import FIXTURES, assert_same, check_reads_as, picture, wait_until
 
-from shmstream import StreamingDataLoader, StreamingDataset, TokensLoader, optimize
+from shmstream import StreamingDataLoader, StreamingDataset, TokensLoader, merge_index, optimize
 from shmstream.cli import main
-from shmstream.errors import ConfigError, OutputExistsError, SampleError, WorkerError
+from shmstream.errors import (
+    ConfigError,
+    CorruptDataError,
+    OutputExistsError,
+    SampleError,
+    WorkerError,
+)
 
 
 def sample(n):
@@ -45,6 +51,43 @@ def test_a_map_style_dataset_of_images(tmp_path):
 
     optimize(lambda pair: pair, Pictures(), tmp_path / "d", chunk_bytes="64MB")
     check_reads_as([Pictures()[n] for n in range(5)], tmp_path / "d")
+
+
+def test_the_first_sample_decides_for_every_worker_and_nothing_changes(tmp_path):
+    def fn(n):
+        image = (
+            PIL.Image.open(io.BytesIO(picture(n))) if n % 2 else PIL.Image.new("RGBA", (2, 2), n)
+        )
+        return None if n < 3 else {"image": image, "note": "x" * n if n > 3 else None}
+
+    optimize(fn, range(8), tmp_path / "d", num_workers=2)
+    for found, n in zip(StreamingDataset(tmp_path / "d"), range(3, 8), strict=True):
+        assert (found["image"].tobytes(), found["note"]) == (
+            fn(n)["image"].tobytes(),
+            fn(n)["note"],
+        )
+    with pytest.raises(SampleError, match="cannot be JSON"):
+        optimize(lambda n: {"x": np.ones(1) if n else None}, range(2), tmp_path / "e")
+
+
+def test_unfinished_work_is_never_taken_for_other_work(tmp_path):
+    def fn(n):
+        return 1 // (n - 5)
+
+    with pytest.raises(ZeroDivisionError):
+        optimize(fn, range(9), out := tmp_path / "all/d", num_workers=1, use_checkpoint=True)
+    with pytest.raises(CorruptDataError, match="unfinished"):
+        merge_index(tmp_path / "all")
+    optimize(fn, range(6, 15), out, use_checkpoint=True, mode="overwrite")
+    assert list(StreamingDataset(out)) == list(map(fn, range(6, 15)))
+
+    def intrude(_):
+        with pytest.raises(OutputExistsError, match="another writer"):
+            optimize(int, range(2), out, mode="append")
+        return 7
+
+    optimize(intrude, range(2), out, mode="append", num_workers=2)
+    assert list(StreamingDataset(out))[9:] == [7, 7]
 
 
 def test_generators_and_tokens(tmp_path):
@@ -85,7 +128,7 @@ def test_failures_name_their_input_and_a_checkpoint_goes_on(tmp_path):
     optimize(fn, range(40), tmp_path / "d", **options)
     assert [s["id"] for s in StreamingDataset(tmp_path / "d")] == list(range(40))
     assert len(list(tmp_path.glob("ran-*"))) < 20
-    with pytest.raises(SampleError, match="input 1 is not like the first of input 0"):
+    with pytest.raises(SampleError, match="input 1 is not like the dataset's first"):
         optimize(lambda n: [0, "a"][n % 2], range(99), tmp_path / "e", num_workers=1)
     with pytest.raises(WorkerError, match="status -9"):
         optimize(

@@ -154,6 +154,16 @@ def test_only_the_chosen_columns_are_fetched(tmp_path, serve):
     assert StreamingDataset(f"{server.url}/a.parquet")[399]["heavy"] == heavy[399]
 
 
+def test_shards_are_cut_by_their_decoded_size(tmp_path):
+    path = written(
+        tmp_path / "a.parquet",
+        {"prompt": ["x" * 2**20] * 48},
+        row_group_size=8,
+        dictionary_pagesize_limit=2**22,
+    )
+    assert StreamingDataset(path).samples_per_shard.tolist() == [32, 16]
+
+
 def test_a_bad_value_is_named_by_file_and_row(tmp_path):
     images = [{"bytes": picture(0), "path": None}] * 5 + [{"bytes": b"no", "path": None}]
     table = pa.table({"image": images})

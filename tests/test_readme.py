@@ -1,12 +1,14 @@
-import re
-from pathlib import Path
+import shlex
+
+import quick_start
+from support import command
 
 
-def test_the_quick_start_runs(tmp_path, monkeypatch):
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+def test_every_code_block_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(code, names)
-    assert (len(names["loader"]), names["tokens"].shape) == (32, (8, 512))
-    names.clear()
+    assert [language for language, _ in quick_start.blocks()] == ["python", "sh"]
+    quick_start.run_python()
+    for line in quick_start.blocks()[-1][1].splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        assert program == "shmstream"
+        assert command(*arguments)

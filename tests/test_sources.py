@@ -27,7 +27,13 @@ from support import (
 from torch.utils.data import DataLoader
 
 from shmstream import Stream, StreamingDataLoader, StreamingDataset, _files, record_lengths
-from shmstream.errors import CheckpointError, ConfigError, NotFoundError, UsageError
+from shmstream.errors import (
+    AllocationError,
+    CheckpointError,
+    ConfigError,
+    NotFoundError,
+    UsageError,
+)
 
 
 def jsonl(numbers, padding=0):
@@ -219,6 +225,51 @@ def test_what_is_ambiguous_is_refused(tmp_path):
     files(root / "_delta_log", "jsonl", 1)
     with pytest.raises(ConfigError, match="Delta table"):
         StreamingDataset(root)
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "taken"),
+    [
+        (["pre_train/val-0.jsonl", "pre_train/train-0.jsonl", "train.log"], "train", [1]),
+        (["x/train/0.jsonl", "x/test/train/0.jsonl", "x/test/train.jsonl"], "train", [0]),
+        (["partial-train/0.jsonl", "partial-test/0.jsonl"], "train", [0]),
+        (["fold1.jsonl", "fold10.jsonl"], "fold1", [0]),
+        (["index.jsonl", "lost+found/a.jsonl"], None, [0]),
+        (["cola/train-0.jsonl", "sst2/train-0.jsonl"], "train", "several directories"),
+        (["Train.jsonl", "Test.jsonl"], None, "split="),
+        (["dataset_dict.json"], None, "there are no"),
+        (["about.json", "a.csv", "b.csv"], None, "there are no"),
+    ],
+)
+def test_layouts_that_could_mislead(tmp_path, names, split, taken):
+    for n, name in enumerate(names):
+        (path := tmp_path / "d" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(jsonl([n]))
+    if isinstance(taken, list):
+        assert read(tmp_path / "d", split=split) == taken
+    else:
+        with pytest.raises((ConfigError, NotFoundError), match=taken):
+            StreamingDataset(tmp_path / "d", split=split)
+
+
+def test_a_named_file_is_never_passed_over(tmp_path):
+    for name in ("a.jsonl", "b.json"):
+        (tmp_path / name).write_bytes(jsonl([0]))
+    with pytest.raises(ConfigError, match=r"b.json: .*format="):
+        StreamingDataset(tmp_path / "{a.jsonl,b.json}")
+    assert len(StreamingDataset(tmp_path / "{a.jsonl,b.json}", format="jsonl")) == 2
+
+
+def test_a_shard_that_fits_nowhere_is_refused_before_it_is_read(tmp_path):
+    content = bytearray(parquet(range(64)))
+    # The row counts, as Thrift writes them, become 2^32 - 1.
+    footer = content[-8 - int.from_bytes(content[-8:-4], "little") : -8]
+    huge = footer.replace(b"\x16\x80\x01", b"\x16\xfe\xff\xff\xff\x1f")
+    (tmp_path / "a.parquet").write_bytes(
+        content[: -8 - len(footer)] + huge + len(huge).to_bytes(4, "little") + b"PAR1"
+    )
+    with pytest.raises(AllocationError, match="split the file"):
+        StreamingDataset(tmp_path / "a.parquet", shm_limit=0, cache_limit=0)[0]
 
 
 def test_recorded_lengths_of_two_splits_lie_side_by_side(tmp_path, monkeypatch):

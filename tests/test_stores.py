@@ -96,6 +96,15 @@ def test_other_formats_are_listed_converted_and_written(s3, url, monkeypatch, re
     assert stored_ids(f"{url}/made") == [0, 1, 2] * 2
 
 
+def test_an_empty_object_that_marks_a_directory_is_no_file(store):
+    date = "<LastModified>2020-01-01T00:00:00Z</LastModified>"
+    sizes = {"d/a/": 0, "d/a/b/": 0, "d/a/b/0": 1}.items()
+    entries = (f"<Contents><Key>{key}</Key>{date}<Size>{n}</Size></Contents>" for key, n in sizes)
+    listing = f"<ListBucketResult>{''.join(entries)}</ListBucketResult>"
+    store.meddle = lambda request, _: Answer(200, listing.encode())
+    assert StreamingDataset("s3://bucket/d", format="files").size == 1
+
+
 def test_a_writer_uploads_as_it_goes_and_never_overwrites_unasked(s3, url):
     options = {"columns": COLUMNS, "out": url, "size_limit": 1000, "storage_options": s3.options}
     with MDSWriter(**options) as writer:

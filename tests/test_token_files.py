@@ -32,6 +32,8 @@ def write_megatron(prefix, documents):
 def test_megatron(tmp_path, name):
     (root := tmp_path / "d").mkdir()
     write_megatron(root / "web", documents := np.split(TOKENS, [5, 5, 700]))
+    if name == "web":
+        (root / "web/cache").mkdir(parents=True)
     check_reads_as(samples(documents), root / name)
     check_reads_as(
         samples(TOKENS[:1000].reshape(-1, 100)), root / name, item_loader=TokensLoader(100)

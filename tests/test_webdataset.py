@@ -96,7 +96,12 @@ def test_bad_members_are_named_and_can_be_skipped(tmp_path):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_cut_file_is_refused(tmp_path, pack):
     content = tarred(tmp_path / "a.tar", [("0.bin", bytes(range(256)) * 40)]).read_bytes()
-    for damaged in (pack(content[:5000]), pack(b"not a tar file" * 99), pack(content)[:300]):
+    for damaged in (
+        pack(content[:5000]),
+        pack(content[: 512 + 10240]),
+        pack(b"not a tar file" * 99),
+        pack(content)[:300],
+    ):
         (tmp_path / "a.tar").write_bytes(damaged)
         with pytest.raises(CorruptDataError, match=r"a.tar: it is not a whole tar file"):
             StreamingDataset(tmp_path)

@@ -11,7 +11,7 @@ import pytest
 import samples
 import torch
 from PIL import Image
-from support import FIXTURES, wait_until, write
+from support import FIXTURES, assert_same, wait_until, write
 
 from shmstream import MDSWriter, StreamingDataset, merge_index
 from shmstream.errors import ConfigError, CorruptDataError, SampleError, UsageError
@@ -298,3 +298,11 @@ def test_merging_a_damaged_part(tmp_path):
     with pytest.raises(CorruptDataError, match=r"part/index\.json"):
         merge_index(tmp_path / "root")
     assert [path.name for path in part.parent.iterdir()] == ["part"]
+
+
+@pytest.mark.parametrize("encoding", ["ndarray", "ndarray:int32", "ndarray:int32:2,3"])
+def test_an_arrays_memory_layout_changes_nothing(tmp_path, encoding):
+    array = np.arange(6, dtype=np.int32).reshape(2, 3)
+    forms = [array, np.asfortranarray(array), array.astype(">i4"), np.repeat(array, 2, 1)[:, ::2]]
+    write(tmp_path / "d", {"x": encoding}, [{"x": form} for form in forms])
+    assert_same(list(StreamingDataset(tmp_path / "d")), [{"x": array}] * 4)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from shmstream import _codecs, _native
 from shmstream._location import Url
+from shmstream._part_workers import Part
 from shmstream._parts import Work, write_in_parts
 from shmstream._progress import Progress
 from shmstream.dataset import StreamingDataset
@@ -80,11 +81,10 @@ def _write_part(
     columns: Mapping[str, str],
     extra: dict[str, Any],
     options: dict[str, Any],
-    items: range,
-    place: Path | Url,
-    count: Callable[[int], None],
+    part: Part,
 ) -> None:
     """MDS has no null, so a column that turns out to have one makes the part start again."""
+    items, place, count, _ = part
     # Otherwise such a column is MDS's own, and comes encoded.
     is_plain = dataset._passes.source.shards.reader.format(0) != "mds"
     columns, dumped = (

@@ -26,8 +26,8 @@ class Gpu:
         self.device = torch.device("cuda", index)
         # Pinning uses whichever GPU has a context, and otherwise makes one on the first.
         with torch.cuda.device(self.device):
-            torch.empty(1, pin_memory=True)
-        self._stream = None if device is None else torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+            self.empty([1], "uint8")
+        self._stream = None if device is None else _side_stream(index)
 
     @staticmethod
     def is_available() -> bool:
@@ -49,7 +49,8 @@ class Gpu:
             is_tensor = isinstance(value, torch.Tensor) and value.is_cpu
             return self.pin(value).to(self.device, non_blocking=True) if is_tensor else value
 
-        with torch.cuda.stream(self._stream):
+        # Leaving the stream alone would select the first GPU's, and so make a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return map_values(batch, send), self._stream.record_event()
 
     def receive(self, batch: Any, event: Any) -> Any:
@@ -67,10 +68,19 @@ class Gpu:
         return map_values(batch, receive)
 
 
+@functools.cache
+def _side_stream(index: int) -> Any:
+    """One for all passes, because the allocator keeps each stream's freed memory apart."""
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+
 def own_gpu() -> int:
-    """The one that the user has chosen, or else the one of this process's local rank."""
-    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-    return chosen or _launchers.find_local_rank() % torch.cuda.device_count()
+    """The current one if the user has chosen or used it, or else that of the local rank."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        current = torch.cuda.current_device()
+        if current or torch.cuda.memory_reserved(current):
+            return current
+    return _launchers.find_local_rank() % torch.cuda.device_count()
 
 
 class Delivery:
@@ -110,16 +120,23 @@ class _Ahead:
         self._peek = getattr(batches, "peek", lambda: None)
         self._gpu = gpu
         self._sent: tuple[Any, Any] | None = None
+        self._error: BaseException | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        sent, self._sent = self._sent, None
+        sent, error, self._sent, self._error = self._sent, self._error, None, None
+        if error is not None:
+            raise error
         batch = next(self._batches)
         batch = self._gpu.receive(*sent or self._gpu.send(batch))
-        if (following := self._peek()) is not None:
-            self._sent = self._gpu.send(following)
+        try:
+            if (following := self._peek()) is not None:
+                self._sent = self._gpu.send(following)
+        # This batch counts as taken, so the loop must get it first.
+        except BaseException as raised:
+            self._error = raised
         return batch
 
 

@@ -47,9 +47,9 @@ def of_file(name: str) -> list[str]:
 
 def split_path(path: Path) -> tuple[Path, list[str], bool]:
     """The directory, the patterns below it, and whether those are globs."""
-    # Megatron names a dataset by what its two files' names share.
+    # Megatron names a dataset by what its two files' names share, and keeps a cache by that name.
     for file in (path, f"{path}.idx"):
-        if os.path.isfile(file) and not os.path.isdir(path):
+        if os.path.isfile(file) and not os.path.exists(path / "index.json"):
             return path.parent, of_file(os.path.basename(file)), False
     at = next((at for at in range(len(path.parts)) if _is_wild(path, at)), None)
     if at is None:

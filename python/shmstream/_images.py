@@ -60,7 +60,7 @@ def encode_png(image: "Image") -> bytes:
     return _save(image, "PNG")
 
 
-def encode_jpeg(image: Any) -> bytes:
+def encode_jpeg(image: Any, other_format: str = "JPEG") -> bytes:
     """An image that is still what its JPEG file holds is copied, to lose no quality."""
     # Many cameras write JPEG files that Pillow calls MPO.
     is_jpeg = image.format in ("JPEG", "MPO") and image.tell() == 0
@@ -71,7 +71,7 @@ def encode_jpeg(image: Any) -> bytes:
         stored = open_file(original)
         if (stored.size, stored.tobytes()) == (image.size, image.tobytes()):
             return original
-    return _save(image, "JPEG")
+    return _save(image, other_format)
 
 
 def _original_file(image: Any) -> bytes | None:

@@ -21,6 +21,8 @@ from shmstream.errors import (
 NAME = "index.json"
 # Marks a write from its start until it is renamed to the index.
 UNFINISHED_NAME = "index.json.unfinished"
+# Likewise for a dataset that is written in parts.
+PLAN_NAME = "parts.unfinished"
 SHARD_NAME = re.compile(r"shard\.\d{5,}\.mds(\.(br|bz2|gz|snappy|zstd))?")
 VERSION = 2
 # Says how the columns make a sample. MosaicML's reader passes over it.

@@ -158,17 +158,18 @@ class FileRecord(TypedDict):
 class ShardBuilder:
     def __new__(
         cls,
-        columns: Sequence[tuple[str, str]],
+        columns: Sequence[tuple[str, str, Callable[[Any], bytes]]],
         config: bytes,
         size_limit: int | None,
         compression: str | None,
         hashes: Sequence[str],
+        stored: ShardBuilder | None,
     ) -> Self: ...
     @property
     def samples(self) -> int: ...
     @property
     def size(self) -> int: ...
-    def push(self, values: Sequence[bytes]) -> bool: ...
+    def push(self, sample: Any, blame: Callable[[str, Exception], Exception]) -> bool: ...
     def store(
         self, name: str, directory: Path | None, bucket: Bucket | None
     ) -> tuple[FileRecord, FileRecord | None]: ...

@@ -47,6 +47,12 @@ class Shards:
 
     def __post_init__(self) -> None:
         self.stamps = self.reader.stamps
+        classes = {tuple(self.reader.classes(n)) for n in range(len(self.locations))} - {()}
+        if len(classes) > 1 and (self.columns is None or "label" in self.columns):
+            raise ConfigError(
+                "the folders have different classes, so a label would mean different things: read "
+                "'path' in place of 'label', and number the classes in a transform"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _UNPICKLED}

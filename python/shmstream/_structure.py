@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from shmstream._codecs import NUMBER_TYPES
+from shmstream._images import encode_jpeg
 from shmstream.errors import ConfigError, CorruptDataError, SampleError
 
 # Plain data, so that it can be stored: {"dict": [[key, node], ...]}, {"tuple": [node, ...]},
@@ -121,7 +122,7 @@ def _infer(value: Any, path: Path, keeps_objects: bool) -> Node:
     if keeps_objects and (value is None or isinstance(value, list)) and _is_json(value):
         return {"leaf": "json"}
     if keeps_objects and hasattr(value, "getbands"):
-        return {"leaf": "jpeg" if value.format in ("JPEG", "MPO") else "png"}
+        return {"leaf": "jpeg"}
     if isinstance(value, list) and value and all(isinstance(v, int | float) for v in value):
         value = np.asarray(value)
     if isinstance(value, tuple | list) and value:
@@ -193,8 +194,13 @@ def _flatten(node: Node, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
 def _stored(leaf: Node, value: Any, path: Path) -> Any:
     """The writer then refuses numbers that would change."""
     kind, dtype = leaf["leaf"], leaf.get("dtype")
-    if kind in ("json", "jpeg", "png") and not isinstance(value, bytes):
-        return value
+    if kind in ("json", "jpeg"):
+        try:
+            # The column's reader goes by a file's content, and a PNG loses nothing.
+            return json.dumps(value).encode() if kind == "json" else encode_jpeg(value, "PNG")
+        except (AttributeError, OSError, TypeError) as error:
+            what = "JSON" if kind == "json" else "an image file"
+            raise ValueError(f"its {column_name(path)!r} cannot be {what}: {error}") from None
     value = np.asarray(value) if isinstance(value, list) else value
     found = _dtype(value) if hasattr(value, "dtype") else type(value).__name__
     expected = dtype or kind

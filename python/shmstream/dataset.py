@@ -43,6 +43,7 @@ from shmstream.ragged import Pack
 from shmstream.stream import Stream
 from shmstream.tokens import TokensLoader
 
+OVERRIDABLE = ("__iter__", "__getitem__", "get_item")
 _DEFAULT_SEED = 9176
 _SHUFFLE_ALGOS = ("py1e", "py1br", "py1s", "py2s", "naive")
 
@@ -113,6 +114,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         seed: LitData's name for `shuffle_seed`.
         cache_dir: LitData's name for `local`, when the source is a URL.
         max_cache_size: LitData's name for `cache_limit`.
+        allow_pickle: LitData's name for `allow_unsafe_types`.
         session_options: Added to `storage_options`.
         drop_last: If true, `tail="drop"`.
         subsample: Every epoch is the same fraction of the data, or this many times all of it.
@@ -131,7 +133,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     batching_method: str = _setting("batching_method")
     tail: str = _setting("tail")
     # Private, because subclasses written for MosaicML apply a `transform` of their own.
-    __transform: Callable[[Any], Any] | None = None
+    __given_transform: Callable[[Any], Any] | None = None
     _skips: Skips | None = None
     _keeps_encoded = False
     _has_images = False
@@ -194,6 +196,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         session_options: Mapping[str, Any] | None = None,
         drop_last: bool | None = None,
         subsample: float = 1,
+        allow_pickle: bool = False,
         max_pre_download: int = 2,
         batch_decode: Any = "auto",
         item_shuffle_window: Any = None,
@@ -219,6 +222,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
             "cache_limit", cache_limit, None, "max_cache_size", max_cache_size
         )
         tail = _peers.either("tail", tail, "pad", "drop_last", "drop" if drop_last else None)
+        allow_unsafe_types = allow_unsafe_types or allow_pickle
         if session_options:
             storage_options = {**session_options, **(storage_options or {})}
         if subsample != 1:
@@ -261,10 +265,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
             raise ConfigError(
                 "an endless dataset has no epochs for sampling_method='fixed' to repeat"
             )
-        self.__transform = _peers.transform(transform)
-        # LitData applies a subclass's method. An override may call such a method itself.
-        if callable(getattr(type(self), "transform", None)) and not self._runs_python_per_sample():
-            self.__transform = self.transform  # type: ignore[attr-defined]
+        self.__given_transform = _peers.transform(transform)
         if _arguments.integer("max_bad_samples", max_bad_samples, 0, _weights.ENDLESS):
             self._skips = Skips(max_bad_samples)
         arrangement = Arrangement.of(ragged, dtypes, pack, max_tokens, length_column, images)
@@ -339,6 +340,14 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     @functools.cached_property
     def _settings(self) -> Settings:
         return Settings()
+
+    @property
+    def __transform(self) -> Callable[[Any], Any] | None:
+        """LitData applies a subclass's own. One that overrides the reading may do that itself."""
+        own = None if self.__given_transform else getattr(self, "transform", None)
+        if not callable(own) or any(map(self._overrides, OVERRIDABLE)):
+            return self.__given_transform
+        return own  # type: ignore[no-any-return]
 
     @property
     def size(self) -> int:
@@ -435,9 +444,9 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     def _transformed(self, sample_id: int) -> Any:
         sample = self.get_item(sample_id)
         # With `pack`, the transform is one of rows.
-        if self.__transform is None or self._passes.source.shards.arrangement.pack:
+        if (transform := self.__transform) is None or self._passes.source.shards.arrangement.pack:
             return sample
-        return self.__transform(sample)
+        return transform(sample)
 
     def __iter__(self) -> Iterator[Any]:
         try:

@@ -17,7 +17,7 @@ from shmstream._stats import Clock, Stats
 from shmstream._weights import ENDLESS
 from shmstream._workers.pool import Batches, Pool
 from shmstream._workers.worker import Task
-from shmstream.dataset import StreamingDataset
+from shmstream.dataset import OVERRIDABLE, StreamingDataset
 from shmstream.errors import ConfigError
 
 _MAX_DEPTH = 4096
@@ -236,7 +236,7 @@ class _Recipe(NamedTuple):
             return None
         if dataset._skips:
             return "max_bad_samples reads samples one by one"
-        overrides = filter(dataset._overrides, ("__iter__", "__getitem__", "get_item"))
+        overrides = filter(dataset._overrides, OVERRIDABLE)
         return next(
             (f"the dataset overrides {name}" for name in overrides), "the dataset has a transform"
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 from shmstream import _index_file, _lengths, _location, _output
 from shmstream._arguments import PathLike
-from shmstream._index_file import NAME, SHARD_NAME, UNFINISHED_NAME
+from shmstream._index_file import NAME, PLAN_NAME, SHARD_NAME, UNFINISHED_NAME
 from shmstream._lengths import Record
 from shmstream._location import Url
 from shmstream.errors import ConfigError, CorruptDataError, NotFoundError, OutputExistsError
@@ -93,6 +93,10 @@ class Root:
             raise CorruptDataError(f"{path} is not an MDS index: {error!r}") from error
         return shards
 
+    def extra_of(self, index: PurePosixPath) -> dict[str, Any] | None:
+        """`None` if it has no samples."""
+        return self._extras[index] if self.shards_of(index) else None
+
     def has(self, name: str) -> bool:
         path = self.place / name
         return path.exists() if isinstance(path, Path) else PurePosixPath(name) in self.files
@@ -149,6 +153,10 @@ def _files_below(root: Path, part: PurePosixPath, visited: set[Path]) -> Iterato
 def _topmost_indexes(root: Root) -> list[PurePosixPath]:
     """An index that was merged earlier must cover everything below it."""
     files = [file for file in root.files if not any(part[0] == "." for part in file.parts)]
+    if plan := next((file for file in files if file.name == PLAN_NAME), None):
+        raise CorruptDataError(
+            f"{root.place / str(plan.parent)} is unfinished: run optimize or convert to its end"
+        )
     finished = _directories(files, NAME.__eq__)
     begun = _directories(files, lambda name: name == UNFINISHED_NAME or SHARD_NAME.fullmatch(name))
     if begun - finished:

@@ -5,12 +5,11 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from shmstream import _arguments, _location, _peers
 from shmstream._arguments import PathLike
-from shmstream._location import Url
+from shmstream._part_workers import Part
 from shmstream._parts import Work, write_in_parts
 from shmstream._progress import Progress
 from shmstream._structure import Structure
@@ -114,7 +113,9 @@ def optimize(
         functools.partial(_write_part, fn, inputs, limit, options),
         min(count, _FAST_DEV_RUN_INPUTS) if fast_dev_run else count,
         max(workers, 1) * _PARTS_PER_WORKER[bool(use_checkpoint)],
-        [getattr(fn, "__qualname__", type(fn).__name__), options] if use_checkpoint else None,
+        [getattr(fn, "__qualname__", type(fn).__name__), options, mode]
+        if use_checkpoint and mode != "overwrite"
+        else None,
     )
     out = _location.parse("output_dir", output_dir, storage_options)
     remedy = "pass mode='append' or mode='overwrite'"
@@ -128,12 +129,10 @@ def _write_part(
     inputs: Any,
     limit: int | None,
     options: dict[str, Any],
-    items: range,
-    place: Path | Url,
-    count: Callable[[int], None],
+    part: Part,
 ) -> None:
     def samples() -> Iterator[tuple[int, Any]]:
-        for done, at in enumerate(items, 1):
+        for done, at in enumerate(part.items, 1):
             try:
                 made = fn(inputs[at])
                 for sample in made if inspect.isgenerator(made) else [made]:
@@ -142,12 +141,16 @@ def _write_part(
             except Exception as error:
                 error.add_note(f"This happened for input {at}.")
                 raise
-            count(done)
+            part.advance(done)
 
     rest = samples()
     first = list(itertools.islice(rest, 1))
-    structure = Structure.of(first[0][1] if first else b"", keeps_objects=True)
-    with MDSWriter(columns=structure.encodings, out=place, exist_ok=True, **options) as writer:
+    own = {"structure": Structure.of(first[0][1], keeps_objects=True).root} if first else None
+    extra = part.agree(own)
+    if extra is not None and extra.keys() != {"structure"}:
+        raise ConfigError("optimize can append only to a dataset that it has written")
+    structure = Structure(extra["structure"]) if extra else Structure.of(b"")
+    with MDSWriter(columns=structure.encodings, out=part.place, exist_ok=True, **options) as writer:
         writer._extra = {"structure": structure.root}
         for number, (at, sample) in enumerate(itertools.chain(first, rest)):
             if limit and number and not number % limit:
@@ -156,5 +159,5 @@ def _write_part(
                 writer.write(structure.flatten(sample))
             except ValueError as error:
                 raise SampleError(
-                    f"a sample of input {at} is not like the first of input {first[0][0]}: {error}"
+                    f"a sample of input {at} is not like the dataset's first: {error}"
                 ) from None

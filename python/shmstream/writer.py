@@ -62,7 +62,8 @@ class MDSWriter:
         if isinstance(hashes, str):
             raise ConfigError(f"hashes must be a list of names, not {hashes!r}")
         self._columns = sorted(columns.items())
-        self._encoders = [(name, _codecs.encoder(name, kind)) for name, kind in self._columns]
+        self._encoders = [(name, kind, _codecs.encoder(name, kind)) for name, kind in self._columns]
+        self._stored: list[_native.ShardBuilder] = []
         described = {name: _native.describe_column(name, kind) for name, kind in self._columns}
         varying = [name for name, d in described.items() if d["is_array"] and d["size"] is None]
         self._lengths = {name: array.array("I") for name in varying}
@@ -94,19 +95,14 @@ class MDSWriter:
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Adds a sample, ignoring other keys. A `SampleError` leaves the writer usable."""
-        values = []
-        for name, encode in self._encoders:
-            try:
-                values.append(encode(sample[name]))
-            except Exception as error:
-                problem = "it is missing" if isinstance(error, KeyError) else error
-                message = f"sample {self._samples}, column {name!r}: {problem}"
-                raise SampleError(message, column=name) from error
         with self._own_lock():
-            self._check_open()
+            if self._state != "open":
+                self._check_open()
             try:
-                while not self._shard.push(values):
+                while not self._shard.push(sample, self._blame):
                     self._store_shard()
+            except SampleError:
+                raise
             except ValueError as error:
                 raise SampleError(f"sample {self._samples}: {error}") from None
             self._samples += 1
@@ -146,7 +142,13 @@ class MDSWriter:
     @staticmethod
     def _check_options(compression: str | None, size_limit: int | str | None) -> None:
         """For a caller that will remove something before it makes its writers."""
-        _native.ShardBuilder([], b"", _size_limit(size_limit), compression or None, [])
+        _native.ShardBuilder([], b"", _size_limit(size_limit), compression or None, [], None)
+
+    def _blame(self, column: str, cause: Exception) -> SampleError:
+        problem = "it is missing" if isinstance(cause, KeyError) else cause
+        error = SampleError(f"sample {self._samples}, column {column!r}: {problem}", column=column)
+        error.__cause__ = cause
+        return error
 
     def _end_shard(self) -> None:
         if self._shard.samples:
@@ -177,16 +179,18 @@ class MDSWriter:
     def _close(self, state: str) -> None:
         self._state = state
         self._threads.shutdown(cancel_futures=True)
+        self._stored.clear()
         self._output.abandon()
 
     def _new_shard(self) -> _native.ShardBuilder:
         config = self._config
         return _native.ShardBuilder(
-            self._columns,
+            self._encoders,
             json.dumps(config, sort_keys=True).encode(),
             config["size_limit"],
             config["compression"],
             config["hashes"],
+            self._stored.pop() if self._stored else None,
         )
 
     def _store_shard(self) -> None:
@@ -205,6 +209,7 @@ class MDSWriter:
         raw_name = f"shard.{number:05}.mds"
         name = f"{raw_name}.{compression.partition(':')[0]}" if compression else raw_name
         raw, compressed = self._put(shard, name)
+        self._stored.append(shard)
         return self._config | {
             "samples": samples,
             "raw_data": {"basename": raw_name, **raw},

@@ -18,7 +18,7 @@ import torch
 _ALIGNMENT = 64
 _HEADER = struct.Struct("qq")
 # Smaller arrays are copied out, which is cheap, and lets the labels outlive the images' buffer.
-_LEAST_LEASED_BYTES = 1 << 20
+_LEAST_LEASED_BYTES = 1 << 17
 # Beyond this, the loop is keeping its batches, and they are copied out too.
 _MAX_LEASES = 4
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}

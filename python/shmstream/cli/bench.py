@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Far more than the CPU's caches hold.
 _GENERATED_SAMPLES, _GENERATED_TOKENS = 32_768, 2048
+_IMAGE_ENCODINGS = ("jpeg", "png", "image", "rgb", "rgb_tensor")
 _PATIENCE_SECONDS = 300
 # Each rank's notes to the others: that it is ready, and its figures.
 _READY, _DONE = 0xBE9C << 32, 0xBE9D << 32
@@ -29,6 +30,7 @@ _LIMITS = {
     "shards": "getting shards: reading, downloading or decompressing them",
     "gathering": "copying samples into batches, or reading them from disk",
     "images": "decoding images: more CPUs per rank would help",
+    "copy": "the copy to the GPU",
     "python": "Python, which hands over the batches: larger ones would help",
     None: "nothing that is known: there was only one batch",
 }
@@ -81,12 +83,7 @@ def _loader(arguments: argparse.Namespace, options: dict[str, Any]) -> "Streamin
         build = functools.partial(Stored, **data.dataset_options(arguments), **options)
         shards = build()._passes.source.shards
         columns = itertools.chain.from_iterable(shards.reader.schemas())
-        names = [
-            n
-            for n, encoding in columns
-            if encoding.startswith(("jpeg", "png", "image", "rgb"))
-            and encoding not in ("jpeg_array", "jpegarray")
-        ]
+        names = [n for n, encoding in columns if encoding.partition(":")[0] in _IMAGE_ENCODINGS]
         names = [name for name in names if arguments.crop and name in (arguments.columns or names)]
         images = dict.fromkeys(names, RandomResizedCrop(arguments.crop, flip=0.5))
         dataset = build(images=images, ragged="pad")
@@ -107,14 +104,20 @@ def _measure(
 
     from shmstream._delivery import own_gpu
 
-    device, batches = loader.device, iter(loader)
-    gpu = (
-        None
-        if device is None or device.type != "cuda"
-        else own_gpu()
-        if device.index is None
-        else device.index
-    )
+    device, copying = loader.device, 0.0
+    if device is not None and device.type == "cuda":
+        gpu = own_gpu() if device.index is None else device.index
+
+        # A copy that has only been queued has not fed anything.
+        def await_copy(batch: Any) -> Any:
+            nonlocal copying
+            asked = time.perf_counter()
+            torch.cuda.current_stream(gpu).synchronize()
+            copying += time.perf_counter() - asked
+            return batch
+
+        loader.device_transform = await_copy
+    batches = iter(loader)
     next(batches)
     started = time.monotonic()
     with Progress("shmstream: bench", "{} s".format) as progress:
@@ -122,12 +125,11 @@ def _measure(
             if arguments.step_ms:
                 time.sleep(arguments.step_ms / 1000)
             next(batches)
-            # A copy that has only been queued has not fed anything.
-            if gpu is not None:
-                torch.cuda.current_stream(gpu).synchronize()
             if shows_progress:
                 progress(int(seconds), math.ceil(arguments.seconds))
-    return dict(loader.stats())
+    stats = loader.stats()
+    is_copying = stats["limit"] != "step" and copying > stats["wait_share"] * stats["seconds"] / 2
+    return {**stats, "limit": "copy" if is_copying else stats["limit"]}
 
 
 def _exchange(reader: _native.Reader, topic: int, own: int, count: int, value: Any) -> list[Any]:

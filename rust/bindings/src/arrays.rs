@@ -1,10 +1,11 @@
 //! NumPy arrays and scalars over gathered bytes.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::ptr;
 
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
-use numpy::{PyArrayDescr, PyArrayDescrMethods};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use shmstream_core::buffer::Lease;
@@ -66,20 +67,44 @@ impl Arrays {
         &self,
         py: Python<'py>,
         array: &ArrayType,
-        mut lease: Lease,
+        lease: Lease,
     ) -> PyResult<Bound<'py, PyAny>> {
-        check_size(array, lease.len())?;
-        let data = lease.as_mut_ptr();
+        let whole = 0..lease.len();
+        self.views(py, lease, [(array, whole)]).map(|mut views| views.remove(0))
+    }
+
+    /// Likewise for spans of it, which must be aligned for their elements.
+    pub fn views<'py, 'a>(
+        &self,
+        py: Python<'py>,
+        mut lease: Lease,
+        arrays: impl IntoIterator<Item = (&'a ArrayType, Range<usize>)>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (start, len) = (lease.as_mut_ptr(), lease.len());
         let base = Bound::new(py, BufferLease { _lease: lease })?;
-        // SAFETY: the memory has the array's size and does not move with its lease. The lease
-        // becomes the array's base, which takes our reference, and no Rust code reads it again.
-        unsafe {
-            let object = self.create(py, array, data)?;
-            match PY_ARRAY_API.PyArray_SetBaseObject(py, object.as_ptr().cast(), base.into_ptr()) {
-                0 => Ok(object),
-                _ => Err(PyErr::fetch(py)),
+        let view = |(array, span): (&ArrayType, Range<usize>)| {
+            check_size(array, span.len())?;
+            assert!(
+                span.start <= span.end
+                    && span.end <= len
+                    && span.start.is_multiple_of(array.dtype.bytes())
+            );
+            // SAFETY: the span has the array's size, and lies in memory that does not move with its
+            // lease. The lease becomes the array's base, which takes a reference of its own, and no
+            // Rust code reads it again.
+            unsafe {
+                let object = self.create(py, array, start.add(span.start))?;
+                match PY_ARRAY_API.PyArray_SetBaseObject(
+                    py,
+                    object.as_ptr().cast(),
+                    base.clone().into_ptr(),
+                ) {
+                    0 => Ok(object),
+                    _ => Err(PyErr::fetch(py)),
+                }
             }
-        }
+        };
+        arrays.into_iter().map(view).collect()
     }
 
     /// # Safety
@@ -109,6 +134,37 @@ impl Arrays {
             );
             Bound::from_owned_ptr_or_err(py, object)
         }
+    }
+}
+
+/// Someone's array of numbers in C order.
+pub struct Contiguous<'py> {
+    array: Bound<'py, PyUntypedArray>,
+    len: usize,
+}
+
+impl<'py> Contiguous<'py> {
+    pub fn new(array: &Bound<'py, PyUntypedArray>) -> Option<Self> {
+        Some(Self { len: Self::len_of(array)?, array: array.clone() })
+    }
+
+    fn len_of(array: &Bound<PyUntypedArray>) -> Option<usize> {
+        array.is_c_contiguous().then(|| array.len() * array.dtype().itemsize())
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        // SAFETY: it is a live NumPy array.
+        unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(self.array.as_array_ptr())).data.cast() }
+    }
+
+    /// `None` if it has been resized since. Use them before any Python code runs.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        if self.len == 0 {
+            return Some(&[]);
+        }
+        let is_same = Self::len_of(&self.array) == Some(self.len);
+        // SAFETY: the array has that many bytes in a row, and the GIL keeps it from being resized.
+        is_same.then(|| unsafe { std::slice::from_raw_parts(self.start(), self.len) })
     }
 }
 

@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod arrays;
 mod convert;
+mod encoding;
 mod errors;
 mod order;
 mod passes;

@@ -184,7 +184,7 @@ impl Pass {
         let (batch, next_row) = match &mut progress.current {
             Some(current) => current,
             None => {
-                let Some(batch) = self.next_chunk(py, &mut progress.ring, true)? else {
+                let Some(mut batch) = self.next_chunk(py, &mut progress.ring, true)? else {
                     self.follower.get().inspect(|(tally, _)| tally.get().end());
                     return Ok(None);
                 };
@@ -192,6 +192,9 @@ impl Pass {
                     return self.hand_over(py, self.converted(py, batch)).map(Some);
                 }
                 self.meter.bytes.fetch_add(batch.bytes() as u64, Relaxed);
+                if self.output == Output::Lists || batch.rows.picks.len() == 1 {
+                    self.converter.lend_arrays(py, &mut batch)?;
+                }
                 progress.current.insert((batch, 0))
             }
         };

@@ -246,7 +246,11 @@ impl Reader {
             reads += 1;
             match self.read_one(py, pick, is_padding, key)? {
                 Err(error) if error.kind == ErrorKind::Lost && reads < MAX_READS => {}
-                batch => return self.converter.sample(py, &batch.or_raise()?, 0),
+                batch => {
+                    let mut batch = batch.or_raise()?;
+                    self.converter.lend_arrays(py, &mut batch)?;
+                    return self.converter.sample(py, &batch, 0);
+                }
             }
         }
     }

@@ -3,12 +3,14 @@
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use numpy::PyUntypedArray;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use shmstream_core::batch::{Target, Wish};
 use shmstream_core::schema::ArrayType;
+
+use crate::arrays::Contiguous;
 
 /// That of the widest element.
 const ALIGNMENT: usize = 16;
@@ -52,16 +54,18 @@ impl Pending {
         let tensor = empty.call1((&wanted.shape[..], wanted.dtype.name()))?;
         let array =
             tensor.call_method0(intern!(empty.py(), "numpy"))?.cast_into::<PyUntypedArray>()?;
-        let len = array.len() * numpy::PyArrayDescrMethods::itemsize(&array.dtype());
-        // SAFETY: it is a live NumPy array.
-        let start = unsafe { (*numpy::npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data };
-        if Some(len) != wanted.bytes()
-            || !array.is_c_contiguous()
-            || !start.addr().is_multiple_of(ALIGNMENT)
-        {
-            return Err(PyValueError::new_err("the allocator gave an unsuitable tensor"));
-        }
-        Ok(Self { object: tensor.unbind(), start: start.cast(), len })
+        let array = Contiguous::new(&array).filter(|array| {
+            array.bytes().map(<[u8]>::len) == wanted.bytes()
+                && array.start().addr().is_multiple_of(ALIGNMENT)
+        });
+        let unsuitable = || PyValueError::new_err("the allocator gave an unsuitable tensor");
+        let (array, len) = array.zip(wanted.bytes()).ok_or_else(unsuitable)?;
+        Ok(Self { object: tensor.unbind(), start: array.start().cast(), len })
+    }
+
+    /// An object that needs no filling.
+    pub fn finished(object: Bound<PyAny>) -> Self {
+        Self { object: object.unbind(), start: std::ptr::dangling_mut(), len: 0 }
     }
 
     fn bytes(py: Python, len: usize) -> PyResult<Self> {

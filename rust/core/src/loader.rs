@@ -15,8 +15,8 @@ use crate::origin::{Staging, Stored};
 use crate::pool::{JobSettings, Key, Outcome, Pool, Sink};
 use crate::shard::{Choice, Residence, Shard};
 use crate::source::SourceFile;
-use crate::sys::locked;
 use crate::sys::mapping::Bytes;
+use crate::sys::{locked, memory};
 
 /// A file that arrives damaged this often is damaged at its source.
 const MAX_DOWNLOADS: u32 = 3;
@@ -322,6 +322,10 @@ impl Loader {
     fn decode_privately(&self, want: &Want, interrupt: Interrupt) -> Result<Shard> {
         let (file, info) = (&self.find(want, interrupt)?.file, self.catalog.shard(want.number));
         let no_memory = |_| Error::out_of_memory(info.raw.bytes, file.path.display());
+        if info.part.is_some() && info.raw.bytes > memory::headroom_bytes() / 2 {
+            let remedy = "Raise shm_limit or cache_limit, split the file, or read fewer columns";
+            return Err(Error::out_of_memory(info.raw.bytes, file.path.display()).advising(remedy));
+        }
         let mut bytes = Vec::new();
         self.decode(want, interrupt, &mut |piece| {
             bytes.try_reserve(piece.len()).map_err(no_memory)?;

@@ -95,7 +95,14 @@ impl Origin {
         let Place { source, local, stamp, options } = place;
         let nonce = stamp.map_or_else(nonce, |stamp| stamp.nonce);
         let root = local.as_ref().map(|(root, _)| &**root);
-        let mut opening = Opening { source: source.clone(), options, local: root, progress, nonce };
+        let mut opening = Opening {
+            source: source.clone(),
+            options,
+            local: root,
+            progress,
+            nonce,
+            prefix_len: 0,
+        };
         let may_have_index = options.patterns.is_empty()
             && options.format.as_deref().is_none_or(|name| matches!(name, "mds" | "litdata"));
         let found = may_have_index.then(|| find_index(source, INDEX_NAME, interrupt));

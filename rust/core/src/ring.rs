@@ -75,7 +75,7 @@ impl<T: Target> Ring<T> {
         let (chunks, chunk_bytes) = (feed.chunks(), feed.chunk_bytes());
         let for_threads = (cpus as u64 + 1).min(MAX_RING_BYTES / chunk_bytes).max(2);
         let suited = (RING_BYTES / chunk_bytes).min(MAX_DEPTH).min(feed.most_depth());
-        let depth = depth.unwrap_or(suited.max(for_threads + 2 * u64::from(feed.is_supplied())));
+        let depth = depth.unwrap_or(suited.max(for_threads)) + u64::from(feed.is_supplied());
         let slots = (0..depth.min(chunks)).map(|_| Slot::Queued { needs_loading: false }).collect();
         let state =
             State { slots, front: 0, busy_threads: 0, idle_threads: 0, is_consumer_asleep: false };

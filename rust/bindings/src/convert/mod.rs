@@ -25,6 +25,8 @@ use crate::targets::Pending;
 
 pub type Batch = batch::Batch<Pending>;
 
+/// Of an array, on average. A smaller one is copied as quickly.
+const LEND_FROM_BYTES: usize = 2048;
 const INFO_KEYS: [&str; 3] = ["_id", "_stream", "_is_padding"];
 
 pub struct Converter {
@@ -74,7 +76,33 @@ impl Converter {
         })
     }
 
-    /// One row as a dict of values that share no memory with the batch's other rows.
+    /// Saves copying large arrays again, for rows that are handed over together or are alone.
+    pub fn lend_arrays(&self, py: Python, batch: &mut Batch) -> PyResult<()> {
+        let (rows, is_uniform) = (batch.rows.picks.len(), batch.rows.is_uniform(&self.projection));
+        for (values, field) in batch.columns.iter_mut().zip(&self.projection.fields) {
+            let Data::Packed(lease) = &values.data else { continue };
+            let kind = &field.column.kind;
+            let is_aligned = matches!(kind, Kind::FixedArray(_) | Kind::Array(Some(_)))
+                || rows == 1 && *kind == Kind::Array(None);
+            if is_uniform
+                && is_aligned
+                && values.stacked.is_none()
+                && lease.len() >= LEND_FROM_BYTES * rows
+                && !(0..rows).any(|row| values.is_tagged(row))
+                && let Data::Packed(lease) = std::mem::replace(&mut values.data, Data::Absent)
+            {
+                let array = |row| match kind {
+                    Kind::FixedArray(array) => (array, values.span(row)),
+                    _ => (values.array_type(row).expect("it is an array"), values.span(row)),
+                };
+                let views = self.arrays.views(py, lease, (0..rows).map(array))?;
+                values.data = Data::Separate(views.into_iter().map(Pending::finished).collect());
+            }
+        }
+        Ok(())
+    }
+
+    /// One row as a dict of values that overlap with no other row's.
     pub fn sample<'py>(
         &self,
         py: Python<'py>,

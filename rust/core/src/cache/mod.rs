@@ -144,8 +144,12 @@ impl Cache {
 
         let (file, mut hasher) = (draft.file(), name.hasher());
         let (mut reserved, mut written) = (0, 0);
-        let mut reserve = |bytes: u64| {
+        let mut reserve = |mut bytes: u64| {
             if bytes > reserved {
+                // Each time may count the files, so a file that keeps growing takes steps.
+                if reserved > expected_bytes {
+                    bytes = bytes.max(reserved + reserved / 4);
+                }
                 // One at a time, or each would make room for the others too.
                 let mut credit = locked(self.credit_bytes.get());
                 // First, so that every count from now on includes it.

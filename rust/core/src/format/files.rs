@@ -10,26 +10,15 @@ use crate::error::{Error, Interrupt, Kind, Result};
 use crate::source::{Found, Source};
 
 /// What other programs leave beside data, apart from hidden files.
-const LITTER: [&str; 7] = [
+const LITTER: [&str; 8] = [
     "_SUCCESS",
     "_temporary",
     "_metadata",
     "_common_metadata",
     "__MACOSX",
+    "lost+found",
     "Thumbs.db",
     "desktop.ini",
-];
-/// Each spelling, and the split that it means.
-const SPLITS: [(&str, &str); 9] = [
-    ("train", "train"),
-    ("training", "train"),
-    ("test", "test"),
-    ("testing", "test"),
-    ("val", "validation"),
-    ("valid", "validation"),
-    ("validation", "validation"),
-    ("dev", "validation"),
-    ("eval", "validation"),
 ];
 
 pub(super) fn is_litter(name: &str) -> bool {
@@ -98,24 +87,4 @@ impl Glob {
     fn may_lead_on(&self, name: &str) -> bool {
         name.split('/').zip(&self.levels).all(|(part, level)| level.is_match(part))
     }
-}
-
-/// Whether the name has the split in it as a word, as in `data/train-00000.parquet`.
-pub(super) fn is_of_split(name: &str, split: &str) -> bool {
-    let is_border = |next: Option<char>| next.is_none_or(|c| !c.is_alphabetic());
-    name.match_indices(split).any(|(at, _)| {
-        is_border(name[..at].chars().next_back())
-            && is_border(name[at + split.len()..].chars().next())
-    })
-}
-
-/// The spellings of the splits that the names hold, if there is more than one split.
-pub(super) fn rival_splits<'a>(names: impl Iterator<Item = &'a str>) -> Option<Vec<&'static str>> {
-    let first = |name: &str| {
-        let mut words = name.split(|c: char| !c.is_alphabetic());
-        words.find_map(|word| SPLITS.into_iter().find(|(spelling, _)| *spelling == word))
-    };
-    let found: BTreeSet<_> = names.filter_map(first).collect();
-    let meanings: BTreeSet<_> = found.iter().map(|(_, meaning)| meaning).collect();
-    (meanings.len() > 1).then(|| found.iter().map(|(spelling, _)| *spelling).collect())
 }

@@ -1,5 +1,6 @@
 //! Folders of files. Each directory at the top is a class, as in torchvision's `ImageFolder`.
 
+use super::files::is_litter;
 use super::records::{MAX_RECORD_BYTES, overhead};
 use super::{Format, Layout, Listing, Opening, Records, Task, Unindexed, refusal};
 use crate::error::{Interrupt, Result};
@@ -45,8 +46,7 @@ impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
             let (name, _) = task.listing.file(task.part.files.start + place);
             out.begin();
             content.zip(contents.next()).inspect(|(at, bytes)| out.put_bytes(*at, bytes));
-            let number = task.listing.classes.partition_point(|c| Some(&**c) < class_of(name));
-            label.inspect(|&at| out.put_bytes(at, &(number as i64).to_le_bytes()));
+            label.inspect(|&at| out.put_bytes(at, &label_of(task.listing, name).to_le_bytes()));
             path.inspect(|&at| out.put_bytes(at, name.as_bytes()));
             out.end(None)?;
         }
@@ -64,25 +64,27 @@ impl<const HOLDS_IMAGES: bool> Unindexed for Folder<HOLDS_IMAGES> {
         if let Some(file) = files.iter().find(|f| f.version.bytes > MAX_RECORD_BYTES as u64) {
             return Err(refusal(&path(file), super::records::too_large()));
         }
-        let mut listing = Listing::new(&Self);
+        let (mut listing, start) = (Listing::new(&Self), opening.prefix_len);
+        listing.class_start = start;
         let content = match HOLDS_IMAGES {
             true => Column::encoded(Self::COLUMN, "rgb"),
             false => Column::of(Self::COLUMN, Kind::Bytes),
         };
         let mut schema = vec![content, Column::of("path", Kind::Text)];
-        if files.iter().any(|file| class_of(&file.name).is_some()) {
+        if files.iter().any(|file| class_of(&file.name[start..]).is_some()) {
             // As in torchvision, what lies beside the classes is not data.
             let count = files.len();
-            files.retain(|file| class_of(&file.name).is_some());
+            files.retain(|file| class_of(&file.name[start..]).is_some());
             if files.len() < count - files.len() {
                 let problem = "most of its files are in no class's directory, and some are";
                 return Err(refusal(opening.source.root(), problem).advising("Choose with a glob"));
             }
-            files.sort_by(|a, b| order_of(&a.name).cmp(&order_of(&b.name)));
+            files.sort_by(|a, b| order_of(&a.name[start..]).cmp(&order_of(&b.name[start..])));
             let mut classes: Vec<_> =
-                files.iter().filter_map(|file| class_of(&file.name)).collect();
+                files.iter().filter_map(|file| class_of(&file.name[start..])).collect();
             classes.dedup();
             listing.classes = classes.into_iter().map(String::from).collect();
+            check_none_empty(opening, &files[0].name[..start], &listing.classes)?;
             schema.insert(1, Column::of("label", Kind::Int));
         }
         let number = listing.schema_number(&schema, Layout::Records);
@@ -96,14 +98,31 @@ impl<const HOLDS_IMAGES: bool> Unindexed for Folder<HOLDS_IMAGES> {
             let mut part =
                 listing.note(shard.iter().map(|f| (&*f.name, &f.version)), opening.nonce);
             // A shard's labels change when a class is added before it.
-            let label =
-                |f: &Found| listing.classes.partition_point(|c| Some(&**c) < class_of(&f.name));
-            (part.first, part.stored_bytes) = (label(&shard[0]) as u64, bytes);
+            (part.first, part.stored_bytes) = (label_of(&listing, &shard[0].name), bytes);
             let bytes = bytes + overhead(count as u64, schema.len());
             listing.push_part(&shard[0].name, number, count as u32, bytes, part);
         }
         Ok(listing)
     }
+}
+
+/// An empty class would change the labels of those after it. Only a disk can have one.
+fn check_none_empty(opening: &Opening, prefix: &str, classes: &[String]) -> Result<()> {
+    let is_whole = opening.source.is_mounted() && opening.options.patterns.is_empty();
+    let entries = is_whole.then(|| std::fs::read_dir(opening.source.root().join(prefix)).ok());
+    for path in entries.flatten().into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if path.is_dir() && !is_litter(&name) && classes.binary_search(&name).is_err() {
+            let remedy = "Remove it, or add /** to the source to number the others without it";
+            return Err(refusal(&path, "this class has no files of the format").advising(remedy));
+        }
+    }
+    Ok(())
+}
+
+fn label_of(listing: &Listing, name: &str) -> u64 {
+    let class = class_of(&name[listing.class_start..]);
+    listing.classes.partition_point(|other| Some(&**other) < class) as u64
 }
 
 fn class_of(name: &str) -> Option<&str> {

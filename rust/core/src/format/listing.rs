@@ -83,6 +83,8 @@ pub struct Listing {
     pub structure: Option<String>,
     /// Of a folder, by label.
     pub classes: Vec<String>,
+    /// The bytes of a name that come before its class.
+    pub(super) class_start: usize,
     /// Either none or one for each shard.
     parts: Vec<Option<Part>>,
     /// The files that were found without an index: where each name ends, and its write tag.
@@ -120,6 +122,7 @@ impl Listing {
             dialects: Vec::new(),
             structure: None,
             classes: Vec::new(),
+            class_start: 0,
             parts: Vec::new(),
             files: Vec::new(),
             file_names: String::new(),

@@ -16,6 +16,7 @@ mod npy;
 mod parquet;
 mod recognition;
 mod records;
+mod splits;
 mod survey;
 pub mod tagged;
 mod task;

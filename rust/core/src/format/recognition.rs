@@ -1,20 +1,26 @@
 //! Tells the format of files that have no index, and lists them.
 
-use super::files::{self, is_of_split, rival_splits};
+use std::collections::BTreeSet;
+
 use super::folder::Folder;
 use super::json_lines::JsonLines;
 use super::parquet::Parquet;
 use super::tokens::Tokens;
 use super::webdataset::WebDataset;
-use super::{Listing, Opening, Unindexed, refusal};
+use super::{Listing, Opening, Unindexed, files, refusal, splits};
 use crate::error::{Interrupt, Kind, Result};
 use crate::source::Found;
 
 const RECOGNISED: [&dyn Unindexed; 5] =
     [&Parquet, &WebDataset, &JsonLines, &Tokens, &Folder::<true>];
 /// They describe a dataset, and hold none of it.
-const DESCRIPTIONS: [&str; 4] =
-    ["dataset_info.json", "dataset_infos.json", "state.json", "generator.json"];
+const DESCRIPTIONS: [&str; 5] = [
+    "dataset_dict.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "state.json",
+    "generator.json",
+];
 
 /// `None` if there is nothing to read. The split may turn out to be in another source.
 pub fn recognise(opening: &mut Opening, interrupt: Interrupt) -> Result<Option<Listing>> {
@@ -26,20 +32,29 @@ pub fn recognise(opening: &mut Opening, interrupt: Interrupt) -> Result<Option<L
     let has_directory = options.patterns.is_empty() && options.names.is_none();
     let mut found =
         if options.split.is_none() || has_directory { find(opening)? } else { Vec::new() };
+    let mut directories = BTreeSet::new();
     if let Some((split, parent)) = options.split.as_ref().filter(|_| found.is_empty()) {
         opening.source = parent.clone();
         found = find(opening)?;
-        found.retain(|file| is_of_split(&file.name, split));
+        found.retain(|file| options.format.is_some() || is_data(file));
+        directories = splits::keep(&mut found, split);
     }
     let Some((format, found)) = choose(found, opening)? else { return Ok(None) };
+    directories.retain(|directory| found.iter().any(|file| file.name.starts_with(directory)));
+    opening.prefix_len = directories.first().map_or(0, String::len);
     let root = opening.source.root();
+    if directories.len() > 1 && (options.patterns.is_empty() || format.has_file_per_sample()) {
+        let some = Vec::from_iter(directories.iter().take(5));
+        let problem = format_args!("the split is in several directories, such as {some:?}");
+        return Err(refusal(root, problem).advising("Name one, or choose files with a glob"));
+    }
     if options.patterns.is_empty() && options.split.is_none() {
         // The names of a class's files say nothing.
         let names = found.iter().filter_map(|file| match format.has_file_per_sample() {
             true => file.name.split_once('/').map(|(class, _)| class),
             false => Some(&*file.name),
         });
-        if let Some(splits) = rival_splits(names) {
+        if let Some(splits) = splits::rivals(names) {
             return Err(refusal(
                 root,
                 format_args!(
@@ -54,11 +69,23 @@ pub fn recognise(opening: &mut Opening, interrupt: Interrupt) -> Result<Option<L
     format.list(found, opening, interrupt).map(Some)
 }
 
+fn base(file: &Found) -> String {
+    file.name.rsplit('/').next().unwrap_or_default().to_lowercase()
+}
+
+fn is_plain_json(file: &Found) -> bool {
+    base(file).ends_with(".json") && !DESCRIPTIONS.contains(&&*base(file))
+}
+
+fn is_data(file: &Found) -> bool {
+    is_plain_json(file) || RECOGNISED.iter().any(|format| format.claims(&base(file)))
+}
+
+type Filter<'a> = &'a dyn Fn(&Found) -> bool;
 type Choice = (&'static dyn Unindexed, Vec<Found>);
 
 fn choose(mut found: Vec<Found>, opening: &Opening) -> Result<Option<Choice>> {
     let (options, root) = (opening.options, opening.source.root());
-    let base = |file: &Found| file.name.rsplit('/').next().unwrap_or_default().to_lowercase();
     let is_claimed = |format: &dyn Unindexed, file: &Found| format.claims(&base(file));
     if found.iter().any(|file| file.name.starts_with("_delta_log/")) {
         return Err(refusal(root, "it is a Delta table, whose files also hold deleted rows"));
@@ -74,7 +101,9 @@ fn choose(mut found: Vec<Found>, opening: &Opening) -> Result<Option<Choice>> {
         return Ok(Some((format, found)).filter(|(_, found)| !found.is_empty()));
     }
     // Parts of an indexed dataset that has not been finished or merged.
-    let is_shard = |name: String| name.starts_with("index.json") || name.contains(".mds");
+    let is_shard = |name: String| {
+        name == "index.json" || name.starts_with("index.json.") || name.contains(".mds")
+    };
     if found.iter().map(base).any(is_shard) {
         return Ok(None);
     }
@@ -83,20 +112,28 @@ fn choose(mut found: Vec<Found>, opening: &Opening) -> Result<Option<Choice>> {
     // A few pictures beside other data belong to its documentation.
     let most = counts.iter().filter(|(f, _)| !f.has_file_per_sample()).map(|(_, n)| *n).max();
     counts.retain(|&(format, n)| n > 0 && (!format.has_file_per_sample() || Some(n) > most));
-    let format: &dyn Unindexed = match counts[..] {
-        [(format, _)] => {
-            found.retain(|file| is_claimed(format, file));
-            format
+    let bytes =
+        |files: &mut dyn Iterator<Item = &Found>| files.map(|f| f.version.bytes).sum::<u64>();
+    let (format, is_kept): (&dyn Unindexed, Filter) = match counts[..] {
+        [(format, _)] => (format, &move |file| is_claimed(format, file)),
+        // Beside more of other files, they are about those.
+        [] if 2 * bytes(&mut found.iter().filter(|f| is_plain_json(f)))
+            <= bytes(&mut found.iter()) =>
+        {
+            return Ok(None);
         }
-        [] => {
-            found.retain(|f| base(f).ends_with(".json") && !DESCRIPTIONS.contains(&&*base(f)));
-            &JsonLines
-        }
+        [] => (&JsonLines, &is_plain_json),
         _ => {
             let names: Vec<_> = counts.iter().map(|(format, _)| format.name()).collect();
             let problem = format!("it holds several formats, {names:?}");
             return Err(refusal(root, problem).advising("Choose one with format= or a glob"));
         }
     };
+    let are_named = !options.patterns.is_empty() && !options.are_globs;
+    if let Some(other) = found.iter().find(|file| are_named && !is_kept(file)) {
+        let problem = format_args!("its name is not that of a {} file", format.name());
+        return Err(refusal(&root.join(&other.name), problem).advising("Pass format="));
+    }
+    found.retain(is_kept);
     Ok(Some((format, found)).filter(|(_, found)| !found.is_empty()))
 }

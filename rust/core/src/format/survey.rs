@@ -35,6 +35,8 @@ pub struct Opening<'a> {
     pub progress: &'a Progress,
     /// Differs between datasets, for files whose versions cannot be told apart.
     pub nonce: u64,
+    /// The bytes at the start of every name that lead to its split.
+    pub prefix_len: usize,
 }
 
 /// A file, or the stretch of one that starts at `start`.

@@ -289,17 +289,23 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
         }
     };
     let size = file.version.bytes;
-    let end = file.stream(0..size, None, interrupt, |input| match unpacked(file, input)? {
-        (_, false) if file.source.is_mounted() => {
-            let mut archive = archive(Hopping(BufReader::new(file.open_mounted()?), 0));
-            each_member(file, archive.entries_with_seek(), |m, entry| note(false, m, entry.size()))
-        }
-        (content, is_compressed) => {
-            let mut archive = archive(content);
-            each_member(file, archive.entries(), |m, e| note(is_compressed, m, e.size())).map(|_| 0)
-        }
-    })?;
-    if end > size {
+    let (end, size) =
+        file.stream(0..size, None, interrupt, |input| match unpacked(file, input)? {
+            (_, false) if file.source.is_mounted() => {
+                let mut archive = archive(Hopping(BufReader::new(file.open_mounted()?), 0));
+                let end =
+                    each_member(file, archive.entries_with_seek(), |m, e| note(false, m, e.size()));
+                Ok((end?, size))
+            }
+            (content, is_compressed) => {
+                let mut archive = archive(content.take(u64::MAX));
+                let end =
+                    each_member(file, archive.entries(), |m, e| note(is_compressed, m, e.size()));
+                Ok((end?, u64::MAX - archive.into_inner().limit()))
+            }
+        })?;
+    // Only the block of zeros at its end shows that no member is missing.
+    if end.next_multiple_of(BLOCK_BYTES) + BLOCK_BYTES > size {
         return Err(not_a_tar(file, io::ErrorKind::UnexpectedEof.into()));
     }
     Ok(found)

@@ -8,7 +8,7 @@ mod writer;
 pub(super) use encoding::read_array_header;
 pub use encoding::{array_header, column};
 pub(super) use index::Parser;
-pub use writer::{FileRecord, ShardBuilder};
+pub use writer::{FileRecord, Finished, ShardBuilder};
 
 use super::{Format, Records, Task};
 

@@ -14,6 +14,14 @@ pub struct FileRecord {
     pub hashes: Vec<(&'static str, String)>,
 }
 
+pub struct Finished {
+    /// The file is these two.
+    pub head: Vec<u8>,
+    pub samples: Vec<u8>,
+    pub raw: FileRecord,
+    pub compressed: Option<FileRecord>,
+}
+
 pub struct ShardBuilder {
     schema: Schema,
     config: Vec<u8>,
@@ -23,9 +31,20 @@ pub struct ShardBuilder {
 }
 
 impl ShardBuilder {
-    pub fn new(schema: Schema, config: Vec<u8>, size_limit: Option<usize>) -> Self {
+    /// `samples` is memory to use again, because fresh pages cost more than the copy into them.
+    pub fn new(
+        schema: Schema,
+        config: Vec<u8>,
+        size_limit: Option<usize>,
+        mut samples: Vec<u8>,
+    ) -> Self {
         let size_limit = size_limit.unwrap_or(MAX_SHARD_BYTES).min(MAX_SHARD_BYTES);
-        Self { schema, config, size_limit, samples: Vec::new(), ends: Vec::new() }
+        samples.clear();
+        Self { schema, config, size_limit, samples, ends: Vec::new() }
+    }
+
+    pub fn schema(&self) -> &Schema {
+        &self.schema
     }
 
     pub fn samples(&self) -> usize {
@@ -37,19 +56,21 @@ impl ShardBuilder {
         self.start() + self.samples.len()
     }
 
-    /// Adds a sample of one value per column, or returns `false` if the shard is too full for it.
+    /// Adds a sample of one value per column, each in two pieces, or returns `false` if the shard
+    /// is too full for it.
     /// An empty shard takes a sample of any size that the format can hold.
-    pub fn push(&mut self, values: &[&[u8]]) -> std::result::Result<bool, Flaw> {
+    pub fn push(&mut self, values: &[[&[u8]; 2]]) -> std::result::Result<bool, Flaw> {
         assert_eq!(values.len(), self.schema.len());
         let mut bytes = 0;
-        for (column, value) in self.schema.iter().zip(values) {
+        let lens = values.iter().map(|[head, rest]| head.len() + rest.len());
+        for (column, found) in self.schema.iter().zip(lens.clone()) {
             match column.fixed_bytes {
-                Some(size) if size != value.len() => {
-                    let (name, found) = (&column.name, value.len());
+                Some(size) if size != found => {
+                    let name = &column.name;
                     return Err(format!("column {name:?} needs {size} bytes, not {found}"));
                 }
                 Some(size) => bytes += size,
-                None => bytes += WORD + value.len(),
+                None => bytes += WORD + found,
             }
         }
         if table_bytes(1) + self.config.len() + bytes > MAX_SHARD_BYTES {
@@ -58,40 +79,44 @@ impl ShardBuilder {
         if self.samples() > 0 && self.bytes() + WORD + bytes > self.size_limit {
             return Ok(false);
         }
-        for (column, value) in self.schema.iter().zip(values) {
+        for (column, len) in self.schema.iter().zip(lens) {
             if column.fixed_bytes.is_none() {
-                self.samples.extend((value.len() as u32).to_le_bytes());
+                self.samples.extend((len as u32).to_le_bytes());
             }
         }
-        values.iter().for_each(|value| self.samples.extend_from_slice(value));
+        values.iter().flatten().for_each(|value| self.samples.extend_from_slice(value));
         self.ends.push(self.samples.len() as u32);
         Ok(true)
     }
 
-    /// The bytes to store, and the records of the raw form and, if it is compressed, of that form.
     pub fn finish(
         self,
         compression: Option<Compression>,
         hashes: &[Algorithm],
-    ) -> std::io::Result<(Vec<u8>, FileRecord, Option<FileRecord>)> {
+    ) -> std::io::Result<Finished> {
         let start = self.start() as u32;
         let words = [self.ends.len() as u32, start].into_iter();
         let words = words.chain(self.ends.iter().map(|end| start + end));
-        let header: Vec<u8> = words.flat_map(u32::to_le_bytes).chain(self.config).collect();
-        let mut raw = self.samples;
-        raw.splice(0..0, header);
+        let mut head: Vec<u8> = words.flat_map(u32::to_le_bytes).chain(self.config).collect();
+        let mut samples = self.samples;
 
-        let record = |bytes: &[u8]| {
+        let record = |pieces: &[&[u8]]| {
             let hash = |algorithm: &Algorithm| {
                 let mut hasher = algorithm.hasher();
-                hasher.update(bytes);
+                pieces.iter().for_each(|piece| hasher.update(piece));
                 (algorithm.name(), hasher.finish_hex())
             };
-            FileRecord { bytes: bytes.len(), hashes: hashes.iter().map(hash).collect() }
+            let bytes = pieces.iter().map(|piece| piece.len()).sum();
+            FileRecord { bytes, hashes: hashes.iter().map(hash).collect() }
         };
-        let compressed = compression.map(|method| method.compress(&raw)).transpose()?;
-        let records = (record(&raw), compressed.as_deref().map(record));
-        Ok((compressed.unwrap_or(raw), records.0, records.1))
+        let (raw, mut compressed) = (record(&[&head, &samples]), None);
+        if let Some(method) = compression {
+            samples.splice(0..0, head);
+            head = method.compress(&samples)?;
+            samples.clear();
+            compressed = Some(record(&[&head]));
+        }
+        Ok(Finished { head, samples, raw, compressed })
     }
 
     /// Where the first sample will be in the file.

@@ -8,7 +8,8 @@ use parquet::DecodeResult;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
-use parquet::file::metadata::ParquetMetaDataReader;
+use parquet::basic::Type;
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
 use serde::{Deserialize, Serialize};
 
 use super::survey::Piece;
@@ -127,9 +128,21 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
         let size = |bytes: i64| bytes.clamp(0, 1 << 48) as u64;
         (cut.row_groups.end, cut.rows) = (number + 1, cut.rows + rows);
         cut.stored_bytes += size(group.compressed_size());
-        cut.bytes += size(group.total_byte_size()) + records::overhead(rows.into(), schema.len());
+        cut.bytes += group.columns().iter().map(|column| size(decoded_bytes(column))).sum::<u64>()
+            + records::overhead(rows.into(), schema.len());
     }
     Ok(Survey { schema, cuts })
+}
+
+/// About. A dictionary can make the stored size far less.
+fn decoded_bytes(column: &ColumnChunkMetaData) -> i64 {
+    let width = match column.column_type() {
+        Type::INT32 | Type::FLOAT => 4,
+        Type::INT64 | Type::DOUBLE | Type::INT96 => 8,
+        _ => 1,
+    };
+    let text = column.unencoded_byte_array_data_bytes().unwrap_or(0);
+    column.uncompressed_size().max(text).max(column.num_values().saturating_mul(width))
 }
 
 fn metadata(file: &SourceFile, interrupt: Interrupt) -> Result<ArrowReaderMetadata> {

@@ -15,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
+use rustc_hash::FxHashSet;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use client::Object;
@@ -153,7 +154,14 @@ impl Source for Remote {
             let version = self.version_of(&meta, answer.date, true);
             (!name.is_empty() && is_wanted(&name)).then_some(Found { name, version })
         };
-        Ok(listed.into_iter().filter_map(found).collect())
+        let mut found: Vec<_> = listed.into_iter().filter_map(found).collect();
+        // Some programs mark a directory with an empty object.
+        let parents =
+            found.iter().flat_map(|f| f.name.match_indices('/').map(|(at, _)| &f.name[..at]));
+        let parents: FxHashSet<String> =
+            FxHashSet::from_iter(parents).into_iter().map(Into::into).collect();
+        found.retain(|file| file.version.bytes > 0 || !parents.contains(&file.name));
+        Ok(found)
     }
 
     fn open<'a>(
