@@ -1,4 +1,4 @@
-"""Each loader in each of its modes, always shuffling."""
+"""Each loader in each of its modes, shuffling unless its name says otherwise."""
 
 import io
 import itertools
@@ -46,6 +46,10 @@ def _augment(sample):
     return sample | {"image": _augmentation()(image)}
 
 
+def _augment_all(samples):
+    return torch.utils.data.default_collate(list(map(_augment, samples)))
+
+
 def _pad(samples):
     arrays = [torch.as_tensor(sample["x"]) for sample in samples]
     ids, lengths = torch.tensor([s["id"] for s in samples]), torch.tensor(list(map(len, arrays)))
@@ -54,7 +58,7 @@ def _pad(samples):
 
 def _collate_fn(workload):
     if workload.has_images:
-        return lambda samples: torch.utils.data.default_collate(list(map(_augment, samples)))
+        return _augment_all
     return _pad if workload.name == "ragged" else None
 
 
@@ -129,16 +133,24 @@ def _native_on_token_chunks(workload, path):
     return _native(workload, path, item_loader=TokensLoader(SEQUENCE_LEN))
 
 
-def _hugging_face(workload, path, workers, form):
+@dataclass
+class _Again:
+    start: Callable
+
+    def __iter__(self):
+        return self.start()
+
+
+def _hugging_face(workload, path, workers, form, shuffles=True):
     """With no `workers`, it makes the batches itself."""
     import datasets
 
     files = sorted(map(str, Path(path).iterdir()))
     builder = workload.format.replace("jsonl", "json")
     dataset = datasets.load_dataset(builder, data_files=files, split="train", streaming=True)
-    dataset = dataset.shuffle(seed=0).with_format(form)
+    dataset = (dataset.shuffle(seed=0) if shuffles else dataset).with_format(form)
     if workers is None:
-        return dataset.iter(workload.batch_size)
+        return _Again(partial(dataset.iter, workload.batch_size))
     return DataLoader(dataset, workload.batch_size, num_workers=workers)
 
 
@@ -169,7 +181,8 @@ def _own_library(workload):
             Contender(library, f"{n}-workers", layout, partial(make, workers=n)) for n in (0, 2)
         ]
     modes = {"iter": (None, None), "iter-numpy": (None, "numpy"), "2-workers-numpy": (2, "numpy")}
-    return [
+    unshuffled = partial(_hugging_face, workers=None, form="numpy", shuffles=False)
+    return [Contender("unshuffled", "datasets", layout, unshuffled)] + [
         Contender("datasets", mode, layout, partial(_hugging_face, workers=workers, form=form))
         for mode, (workers, form) in modes.items()
     ]

@@ -31,6 +31,10 @@ class _Rounds:
     def __init__(self, workload, contender, source, scratch):
         self._workload = workload
         self._contender = contender
+        # The other formats' own libraries keep nothing from one epoch to the next.
+        self._is_cold = workload.is_cold and (
+            not workload.format or contender.library == "shmstream"
+        )
         self._source = source
         self._scratch = scratch
         self._path = None
@@ -43,13 +47,13 @@ class _Rounds:
         for file in filter(Path.is_file, self._source.rglob("*")):
             file.read_bytes()
         self.prepare()
-        seconds = COLD_ROUND_SECONDS if self._workload.is_cold else ROUND_SECONDS
+        seconds = COLD_ROUND_SECONDS if self._is_cold else ROUND_SECONDS
         deadline = time.perf_counter() + seconds
         counts = []
         for batch in self._opened or self._open():
             counts.append(_touch(batch))
             if time.perf_counter() > deadline and self._contender.library != "shmstream":
-                if self._workload.is_cold:
+                if self._is_cold:
                     raise TimeoutError(f"the epoch takes more than {seconds} s")
                 self._batches = len(counts)
                 break
@@ -58,7 +62,7 @@ class _Rounds:
     def prepare(self):
         """What comes before the clock starts."""
         self._opened = None
-        if self._path is None or self._workload.is_cold:
+        if self._path is None or self._is_cold:
             self._loader = None
             gc.collect()
             if self._path is not None:
@@ -67,7 +71,7 @@ class _Rounds:
             self._path = tempfile.mkdtemp(dir=self._scratch)
             shutil.copytree(self._source, self._path, copy_function=os.link, dirs_exist_ok=True)
         # The peers take up to seconds to start workers, which a long epoch would hide.
-        if self._contender.library != "shmstream" and not self._workload.is_cold:
+        if self._contender.library != "shmstream" and not self._is_cold:
             self._opened = self._open()
             next(self._opened)
 

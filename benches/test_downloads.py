@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from object_store import serving
 from torch.utils.data import DataLoader
@@ -73,3 +74,19 @@ def test_downloads(report, shards, limit_shards, nodes, workers):
     ratio = sent.value / sum(path.stat().st_size for path in directory.iterdir())
     use = f"{limit_shards} shards, {max(peaks) / limit:.1%} used at most" if limit else "none"
     report(f"{shards} shards, {nodes} nodes, {workers} workers: {ratio:.2f}x with limit {use}")
+
+
+def test_waits_before_and_after_the_cache_fills(report):
+    directory = replace(TOKENS, samples=2400 * SAMPLES_PER_SHARD).directory("mds-1mb")
+    sent = multiprocessing.get_context("spawn").Value("q")
+    with serving(DATA, 0, sent) as environment, tempfile.TemporaryDirectory(dir=DATA) as cache:
+        make = partial(
+            _loader, f"s3://{directory.name}", environment, [cache], 0, 480 * SHARD_BYTES
+        )
+        (waits,) = time_ranks(make, step_seconds=0.003)
+    before, after = (np.percentile(each, 99) for each in (waits[200:1000], waits[3000:]))
+    ratio = sent.value / sum(path.stat().st_size for path in directory.iterdir())
+    report(
+        f"a cache of 20%: 99% of waits within {1000 * before:.2f} ms before it fills and "
+        f"{1000 * after:.2f} ms after, with {ratio:.2f}x downloaded"
+    )

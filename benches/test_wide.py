@@ -4,6 +4,7 @@ Each rate is of about a second, from `iter()`, once the files are in the page ca
 """
 
 import itertools
+import multiprocessing
 import time
 from functools import partial
 
@@ -43,13 +44,26 @@ SHAPES = [
 ]
 
 
-def _rate(batches):
-    started, samples = time.perf_counter(), 0
-    for batch in batches():
-        samples += len(batch["id"]) if torch.is_tensor(batch["id"]) else 1
-        if time.perf_counter() - started > SECONDS:
-            break
-    return samples / (time.perf_counter() - started)
+def _rate(make):
+    """In a process of its own, because the peers leave threads running."""
+    context = multiprocessing.get_context("fork")
+    result = context.Value("d")
+
+    def measure():
+        batches = make()
+        list(itertools.islice(batches, 2))
+        getattr(getattr(batches, "dataset", None), "reset_state_dict", lambda: None)()
+        started, samples = time.perf_counter(), 0
+        for batch in batches:
+            samples += len(batch["id"]) if torch.is_tensor(batch["id"]) else 1
+            result.value = samples / (seconds := time.perf_counter() - started)
+            if seconds > SECONDS:
+                break
+
+    (process := context.Process(target=measure)).start()
+    process.join()
+    assert result.value > 0
+    return result.value
 
 
 def _line(shape, way, ours, peers):
@@ -57,55 +71,46 @@ def _line(shape, way, ours, peers):
     return f"{shape.name:12} {way:24} {ours:12,.0f}/s {ours / peers[best]:7.1f}x {best}"
 
 
-def _datasets(shape, **options):
+def _datasets(shape, batch_size=None):
     import litdata
     import streaming
 
     import shmstream
 
-    path = str(shape.directory("mds"))
+    path, chunks = (str(shape.directory(layout)) for layout in ("mds", "litdata"))
     return (
-        shmstream.StreamingDataset(path, shuffle=True),
-        litdata.StreamingDataset(str(shape.directory("litdata")), shuffle=True),
-        streaming.StreamingDataset(local=path, shuffle=True, **options),
+        partial(shmstream.StreamingDataset, path, shuffle=True),
+        partial(litdata.StreamingDataset, chunks, shuffle=True),
+        partial(streaming.StreamingDataset, local=path, shuffle=True, batch_size=batch_size),
     )
 
 
-@pytest.mark.parametrize("batch_size", [1, 64, 4096])
+@pytest.mark.parametrize("size", [1, 64, 4096])
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.name)
-def test_loaders(report, shape, batch_size):
-    import litdata
+def test_loaders(report, shape, size):
+    from litdata import StreamingDataLoader as LitLoader
 
-    from shmstream import StreamingDataLoader, StreamingDataset
+    from shmstream import StreamingDataLoader
 
     if shape.name == "4-mb":
-        batch_size = {64: 8, 4096: 64}.get(batch_size, 1)
-    ours, lit, mosaic = _datasets(shape, batch_size=batch_size)
-
-    def rate(loader):
-        _rate(lambda: itertools.islice(loader, 2))
-        getattr(loader.dataset, "reset_state_dict", lambda: None)()
-        return _rate(lambda: loader)
-
+        size = {64: 8, 4096: 32}.get(size, 1)
+    ours, lit, mosaic = _datasets(shape, size)
     peers = {
-        "litdata": rate(litdata.StreamingDataLoader(lit, batch_size=batch_size)),
-        "mosaic": rate(DataLoader(mosaic, batch_size)),
+        "litdata": _rate(lambda: LitLoader(lit(), batch_size=size)),
+        "mosaic": _rate(lambda: DataLoader(mosaic(), size)),
     }
-    report(
-        _line(shape, f"native, {batch_size}", rate(StreamingDataLoader(ours, batch_size)), peers)
-    )
-    report(_line(shape, f"stock, {batch_size}", rate(DataLoader(ours, batch_size)), peers))
-    workers = {"batch_size": batch_size, "num_workers": 2}
-    lit = litdata.StreamingDataset(str(shape.directory("litdata")), shuffle=True, transform=dict)
-    peers = {"litdata": rate(litdata.StreamingDataLoader(lit, ipc_backend="shm", **workers))}
-    ours = StreamingDataset(shape.directory("mds"), shuffle=True, transform=dict)
-    report(
-        _line(shape, f"2 workers, {batch_size}", rate(StreamingDataLoader(ours, **workers)), peers)
-    )
+    report(_line(shape, f"native, {size}", _rate(lambda: StreamingDataLoader(ours(), size)), peers))
+    report(_line(shape, f"stock, {size}", _rate(lambda: DataLoader(ours(), size)), peers))
+    options = {"batch_size": size, "num_workers": 2, "persistent_workers": True}
+    peers = {"litdata": _rate(lambda: LitLoader(lit(transform=dict), ipc_backend="shm", **options))}
+    rate = _rate(lambda: StreamingDataLoader(ours(transform=dict), **options))
+    report(_line(shape, f"2 workers, {size}", rate, peers))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.name)
 def test_indexing(report, shape):
     ids = np.random.default_rng(0).integers(shape.samples, size=10**6).tolist()
-    ours, lit, mosaic = (_rate(partial(map, each.__getitem__, ids)) for each in _datasets(shape))
+    ours, lit, mosaic = (
+        _rate(lambda make=make: map(make().__getitem__, ids)) for make in _datasets(shape)
+    )
     report(_line(shape, "indexing", ours, {"litdata": lit, "mosaic": mosaic}))

@@ -15,7 +15,7 @@ from workloads import BLOBS, DATA, RAGGED, ROWS, TOKENS
 SAMPLES = {"rows": 200_000, "tokens": 40_000, "ragged": 20_000, "blobs": 4000}
 
 
-def _seconds(write, rounds=3):
+def _seconds(write, rounds=5):
     """Both writers' files are on disk when the clock stops."""
     times = []
     for _ in range(rounds):

@@ -240,7 +240,6 @@ if PHOTOS.is_dir():
     large = partial(_photo, size=(1600, 1200))
     WORKLOADS.append(replace(IMAGES, name="photos", samples=4000, make_sample=_photo))
     WORKLOADS.append(replace(IMAGES, name="large-photos", samples=1024, make_sample=large))
-# Few enough samples that the format's own library gets through a whole epoch.
 WORKLOADS += [
     replace(workload, format=format, samples=samples, compression=compression, is_cold=True)
     for workload, format, samples, compression in [

@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+from servers import backdate
 from support import batch_ids, ids, mixture, rank_loaders, write_huge, write_numbered
 
 from shmstream import StreamingDataLoader, StreamingDataset
@@ -110,6 +111,15 @@ def test_ten_billion_samples(run, huge):
     megabytes, read = json.loads(run(MEASURING + program, huge))
     assert megabytes < 100
     assert read < 1.1 * (huge / "index.json").stat().st_size
+
+
+def test_four_ranks_fetch_the_index_of_a_billion_samples_once(store, bucket):
+    backdate(write_huge(bucket / "d", 24_000))
+    loaders = rank_loaders(functools.partial(StreamingDataset, "s3://bucket/d", shuffle=True), 4, 8)
+    assert [len(next(iter(loader))["n"]) for loader in loaders] == [8] * 4
+    assert loaders[0].dataset.size == 1_200_000_000
+    sent = sum(request.sent for request in store.requests if request.path.endswith("index.json"))
+    assert sent == (bucket / "d/index.json").stat().st_size
 
 
 def test_workers_stay_small_and_flat(run, huge):

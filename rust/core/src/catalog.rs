@@ -117,10 +117,12 @@ impl Catalog {
         cache.check_room(shards, shards * largest)
     }
 
+    pub fn raw_bytes(&self) -> u64 {
+        self.streams.iter().map(|stream| stream.listing.raw_bytes).fold(0, u64::saturating_add)
+    }
+
     pub fn mean_sample_bytes(&self) -> u64 {
-        let bytes: u64 =
-            self.streams.iter().map(|stream| stream.listing.raw_bytes).fold(0, u64::saturating_add);
-        bytes.div_ceil(self.samples.max(1)).max(1)
+        self.raw_bytes().div_ceil(self.samples.max(1)).max(1)
     }
 
     /// Whether any shard may go to the job's pool.

@@ -18,7 +18,7 @@ use crate::shard::{Residence, Shard};
 use crate::source::SourceFile;
 use crate::sys::locked;
 
-/// Source files stay mapped between passes up to this size, which bounds the page tables.
+/// Shards stay mapped between passes up to this size, which bounds the page tables.
 const WARM_BYTES: usize = 8 << 30;
 /// However large they are, this many shards stay warm; however small, at most this many.
 const KEPT_SHARDS: RangeInclusive<usize> = 4..=2048;
@@ -32,6 +32,7 @@ pub struct Store {
     state: Mutex<State>,
     loaded: Condvar,
     cache_room_bytes: Mutex<Option<u64>>,
+    raw_bytes: u64,
 }
 
 #[derive(Default)]
@@ -100,7 +101,15 @@ impl Store {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
         let loader = Loader::new(catalog.clone(), &job);
         let (state, loaded, cache_room_bytes) = Default::default();
-        Self { catalog, job, loader, state, loaded, cache_room_bytes }
+        Self {
+            raw_bytes: catalog.raw_bytes(),
+            catalog,
+            job,
+            loader,
+            state,
+            loaded,
+            cache_room_bytes,
+        }
     }
 
     pub fn region(&self) -> Option<Arc<Region>> {
@@ -156,7 +165,7 @@ impl Store {
 
     /// Lets [`Store::peek`] find an extract that was made elsewhere.
     pub fn adopt(&self, number: u32, extract: &Arc<Shard>) {
-        let _displaced = locked(&self.state).register(number, extract);
+        let _displaced = locked(&self.state).register(number, extract, false);
     }
 
     /// Gives up indexing's pins, and forgets shards whose files have been replaced, which an index
@@ -256,7 +265,13 @@ impl Store {
             Outcome::NoRoom => return Ok(Outcome::NoRoom),
         };
 
-        let _displaced = locked(&self.state).register(number, &shard);
+        let stays_warm = match shard.residence {
+            Residence::Source => true,
+            // Its pin then keeps it from eviction, so all of the dataset must fit with room to spare.
+            Residence::Pool => self.raw_bytes <= self.loader.pool.first_limit() / 2,
+            Residence::Cache | Residence::Private => false,
+        };
+        let _displaced = locked(&self.state).register(number, &shard, stays_warm);
         loading.is_news = true;
         Ok(Outcome::Got(shard))
     }
@@ -269,17 +284,14 @@ impl State {
     }
 
     /// Returns the shards that no longer stay warm.
-    fn register(&mut self, number: u32, shard: &Arc<Shard>) -> Vec<Arc<Shard>> {
+    fn register(&mut self, number: u32, shard: &Arc<Shard>, stays_warm: bool) -> Vec<Arc<Shard>> {
         if self.open.len() == self.open.capacity() {
             self.open.retain(|_, held| held.iter().any(|shard| shard.strong_count() > 0));
         }
         let held = self.open.entry(number).or_default();
         held.retain(|shard| shard.strong_count() > 0);
         held.push(Arc::downgrade(shard));
-        match shard.residence {
-            Residence::Source => self.warm.push(shard.clone(), WARM_BYTES),
-            _ => Vec::new(),
-        }
+        if stays_warm { self.warm.push(shard.clone(), WARM_BYTES) } else { Vec::new() }
     }
 }
 

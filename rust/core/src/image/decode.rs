@@ -1,4 +1,4 @@
-//! Decodes as much of an image as its window needs, to RGB. The content says what format it is.
+//! Decodes as much of an image as its window needs. The content says what format it is.
 
 use std::io::Cursor;
 
@@ -10,6 +10,7 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::{DecoderOptions, JpegScale};
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
+use super::PIXEL_BYTES;
 use super::geometry::{Operation, Window};
 use crate::format::Flaw;
 
@@ -61,7 +62,7 @@ fn turned(
 ) -> Decoded {
     orientation.inspect(|&orientation| image.apply_orientation(orientation));
     let size = [image.height(), image.width()];
-    *pixels = image.into_rgb8().into_raw();
+    *pixels = image.into_rgba8().into_raw();
     Ok((size, operation.window(size, key)))
 }
 
@@ -69,7 +70,8 @@ fn jpeg(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> D
     let options = DecoderOptions::default()
         .set_max_width(usize::MAX)
         .set_max_height(usize::MAX)
-        .jpeg_set_out_colorspace(ColorSpace::RGB);
+        .jpeg_set_out_colorspace(ColorSpace::RGBA);
+    let whole = options.jpeg_set_out_colorspace(ColorSpace::RGB);
     let open = |options| {
         let mut decoder = JpegDecoder::new_with_options(ZCursor::new(file), options);
         decoder.decode_headers().map(|()| decoder).map_err(flaw)
@@ -80,13 +82,14 @@ fn jpeg(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> D
     // The decoder would fill in what is missing of a file that is cut.
     // A thumbnail has an end of its own, before the image's scans.
     if rfind(file, JPEG_END).is_none_or(|end| rfind(&file[end..], JPEG_SCAN).is_some()) {
-        open(options.set_strict_mode(true))?.decode().map_err(|_| "the file is cut short")?;
+        open(whole.set_strict_mode(true))?.decode().map_err(|_| "the file is cut short")?;
     }
     let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
     let orientation =
         orientation.filter(|&o| operation.is_upright && o != Orientation::NoTransforms);
-    if orientation.is_some() {
-        let image = RgbImage::from_raw(size[1], size[0], decoder.decode().map_err(flaw)?);
+    let is_usual = matches!(decoder.input_colorspace(), Some(ColorSpace::YCbCr | ColorSpace::Luma));
+    if orientation.is_some() || !is_usual {
+        let image = RgbImage::from_raw(size[1], size[0], open(whole)?.decode().map_err(flaw)?);
         return turned(image.ok_or("it is damaged")?.into(), orientation, operation, key, pixels);
     }
 
@@ -97,12 +100,12 @@ fn jpeg(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> D
     };
     if let Some((divisor, scale)) = REDUCTIONS.into_iter().find(is_enough) {
         let size = size.map(|len| len.div_ceil(divisor));
-        pixels.resize(3 * size[0] as usize * size[1] as usize, 0);
+        pixels.resize(PIXEL_BYTES * size[0] as usize * size[1] as usize, 0);
         open(options.jpeg_set_scale(scale))?.decode_into(pixels).map_err(flaw)?;
         return Ok((size, window.reduced(divisor)));
     }
     let (stride, rows) =
-        (3 * width, window.visible[0].start as usize..window.visible[0].end as usize);
+        (PIXEL_BYTES * width, window.visible[0].start as usize..window.visible[0].end as usize);
     if pixels.len() < stride * height {
         *pixels = vec![0; stride * height];
     }

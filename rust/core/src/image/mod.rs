@@ -14,6 +14,8 @@ pub use geometry::{Crop, Operation};
 use crate::format::Flaw;
 use crate::sys::mapping::Bytes;
 
+/// Red, green, blue and one that is ignored, which makes every step quicker.
+const PIXEL_BYTES: usize = 4;
 /// Beyond this, a thread gives its buffers back after each image.
 const KEPT_BYTES: usize = 64 << 20;
 
@@ -56,15 +58,17 @@ impl Operation {
         let ([height, width], window) = decode::decode(file, self, key, pixels)?;
         let failed = |cause: &dyn std::fmt::Display| cause.to_string();
         let whole =
-            ImageRef::new(width, height, pixels, PixelType::U8x3).map_err(|e| failed(&e))?;
+            ImageRef::new(width, height, pixels, PixelType::U8x4).map_err(|e| failed(&e))?;
         let [rows, columns] = window.visible;
         let (top, left) = (rows.start, columns.start);
         let visible = CroppedImage::new(&whole, left, top, columns.end - left, rows.end - top);
-        resized.resize(out.len(), 0);
-        let target = Image::from_slice_u8(self.size[1], self.size[0], resized, PixelType::U8x3);
+        resized.resize(out.len() / 3 * PIXEL_BYTES, 0);
+        let target = Image::from_slice_u8(self.size[1], self.size[0], resized, PixelType::U8x4);
         let [y, x] = window.taken;
-        let options =
-            ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear)).crop(
+        let options = ResizeOptions::new()
+            .use_alpha(false)
+            .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
+            .crop(
                 x.start - f64::from(left),
                 y.start - f64::from(top),
                 x.end - x.start,
@@ -82,9 +86,10 @@ impl Operation {
 }
 
 fn separate(pixels: &[u8], planes: &mut [u8]) {
-    let (red, rest) = planes.split_at_mut(pixels.len() / 3);
+    let (red, rest) = planes.split_at_mut(pixels.len() / PIXEL_BYTES);
     let (green, blue) = rest.split_at_mut(red.len());
     for (((pixel, red), green), blue) in pixels.as_chunks().0.iter().zip(red).zip(green).zip(blue) {
-        [*red, *green, *blue] = *pixel;
+        let pixel = u32::from_le_bytes(*pixel);
+        [*red, *green, *blue] = [0, 8, 16].map(|shift| (pixel >> shift) as u8);
     }
 }
