@@ -44,7 +44,8 @@ dist: env-dev
 	$(UV) venv --quiet --clear --python $(ENVS)/tools/bin/python $(ENVS)/dist
 	$(UV) pip install --quiet --python $(ENVS)/dist/bin/python numpy pip torch
 	for source in dist/*.whl dist/*.tar.gz git+file://$(CURDIR); do \
-		$(ENVS)/dist/bin/pip install --quiet --no-deps --force-reinstall $$source && \
+		CARGO_TARGET_DIR=$${CARGO_TARGET_DIR:-$(CURDIR)/target} $(ENVS)/dist/bin/pip install --quiet \
+			--no-deps --no-cache-dir --force-reinstall $$source && \
 		$(ENVS)/dist/bin/python -P tests/quick_start.py || exit; \
 	done
 

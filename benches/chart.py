@@ -27,9 +27,11 @@ def main():
         ratio = rates[name]["shmstream-native"] / rates[name][best]
         label = f"{ratio:.1f}\N{MULTIPLICATION SIGN} {best.partition('-')[0]}"
         axes.bar_label(axes.barh(title, ratio, color="#2a6f97"), [label], padding=4)
+    axes.set_xscale("log")
+    axes.set_xlim(1, 4 * axes.get_xlim()[1])
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.margins(x=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("Shuffled samples per second, as a multiple of the fastest peer's (2 cores)")
     figure.savefig(Path(__file__).parents[1] / "docs/speed.svg", metadata={"Date": None})

@@ -5,14 +5,19 @@ Each rate is of about a second, from `iter()`, once the files are in the page ca
 
 import itertools
 import multiprocessing
+import os
+import shutil
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from workloads import Workload
+from waits import in_new_process
+from workloads import DATA, WORKLOADS, Workload
 
 SECONDS = 0.7
 
@@ -114,3 +119,40 @@ def test_indexing(report, shape):
         _rate(lambda make=make: map(make().__getitem__, ids)) for make in _datasets(shape)
     )
     report(_line(shape, "indexing", ours, {"litdata": lit, "mosaic": mosaic}))
+
+
+def _epoch(directory, options):
+    from shmstream import StreamingDataLoader, StreamingDataset
+
+    started = time.perf_counter()
+    loader = StreamingDataLoader(StreamingDataset(directory, shuffle=True, **options), 256)
+    assert sum(1 for _ in loader) == len(loader)
+    seconds = time.perf_counter() - started
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return seconds, int(status["RssAnon"].split()[0]) / 1024
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        each
+        for each in WORKLOADS
+        if each.format and each.name in ("rows", "images") and not each.compression
+    ],
+    ids=lambda each: each.title,
+)
+def test_ten_times_the_size(report, workload, monkeypatch):
+    """The larger dataset is ten sets of links to the files, which are read as if they differed."""
+    figures, options = [], {"decode": not workload.has_images}
+    for copies in (1, 10):
+        with tempfile.TemporaryDirectory(dir=DATA) as scratch:
+            monkeypatch.setenv("SHMSTREAM_CACHE_DIR", f"{scratch}/cache")
+            for copy in range(copies):
+                shutil.copytree(
+                    workload.directory(workload.format),
+                    f"{scratch}/d/{copy}",
+                    copy_function=os.link,
+                )
+            seconds, megabytes = in_new_process(_epoch, f"{scratch}/d", options)
+            figures.append(f"{seconds:.2f} s, {megabytes:.0f} MB private")
+    report(f"a first epoch of {workload.title}: {figures[0]}; ten times as large: {figures[1]}")

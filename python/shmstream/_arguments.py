@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -70,3 +70,12 @@ def local_path(name: str, value: PathLike) -> Path:
     if found := scheme(os.fspath(value)):
         raise ConfigError(f"{name} must be a path on this machine, not a {found}:// URL")
     return Path(value).expanduser().absolute()
+
+
+def columns(columns: Sequence[str] | None) -> list[str] | None:
+    if columns is None:
+        return None
+    names = [] if isinstance(columns, str) else list(columns)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"columns must be a list of at least one name, not {columns!r}")
+    return list(dict.fromkeys(names))

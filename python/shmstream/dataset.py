@@ -17,7 +17,6 @@ from shmstream import (
     _dataloader,
     _iterators,
     _lightning,
-    _location,
     _native,
     _peers,
     _slurm,
@@ -40,7 +39,7 @@ from shmstream.errors import ConfigError, EndlessError
 from shmstream.images import ImageChoice
 from shmstream.lengths import find_lengths
 from shmstream.ragged import Pack
-from shmstream.stream import Stream
+from shmstream.stream import Stream, streams_of
 from shmstream.tokens import TokensLoader
 
 OVERRIDABLE = ("__iter__", "__getitem__", "get_item")
@@ -242,7 +241,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
             {k: v for k, v in stated.items() if k not in vars(self) and not hasattr(type(self), k)}
         )
 
-        self.streams = _streams(path, streams, remote, local)
+        self.streams = streams_of(path, streams, remote, local)
         self.batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
         self.shuffle = shuffle
         self.shuffle_seed = _arguments.integer("shuffle_seed", shuffle_seed, 0, MAX_SEED)
@@ -285,7 +284,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
                 stream._locate(split, storage_options, download_retry, download_timeout, files)
                 for stream in self.streams
             ],
-            _columns(columns),
+            _arguments.columns(columns),
             allow_unsafe_types,
             bool(sample_info),
             _arguments.byte_count("shm_limit", shm_limit, 0),
@@ -536,32 +535,3 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         reading.meter = opened.meter
         passes.watch(opened, reading)
         return opened
-
-
-def _streams(
-    path: PathLike | None,
-    streams: Sequence[Stream] | None,
-    remote: PathLike | None,
-    local: PathLike | None,
-) -> list[Stream]:
-    if streams is None:
-        if path is not None and remote is not None:
-            raise ConfigError("pass a path or remote=, not both")
-        if path is not None:
-            _location.parse("the path", path)
-            remote = path
-        return [Stream(remote=remote, local=local)]
-    if path is not None or remote is not None or local is not None:
-        raise ConfigError("pass streams=, or a path, remote= or local=, not both")
-    if not streams or not all(isinstance(stream, Stream) for stream in streams):
-        raise ConfigError(f"streams must be a list of at least one Stream, not {streams!r}")
-    return list(streams)
-
-
-def _columns(columns: Sequence[str] | None) -> list[str] | None:
-    if columns is None:
-        return None
-    names = [] if isinstance(columns, str) else list(columns)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ConfigError(f"columns must be a list of at least one name, not {columns!r}")
-    return list(dict.fromkeys(names))

@@ -1,7 +1,7 @@
 """One source of a dataset."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -106,3 +106,23 @@ class Stream:
             validate_hash=self.validate_hash or files.validate_hash,
         )
         return Location.of(root, local, self.split or split, files)
+
+
+def streams_of(
+    path: PathLike | None,
+    streams: Sequence[Stream] | None,
+    remote: PathLike | None,
+    local: PathLike | None,
+) -> list[Stream]:
+    if streams is None:
+        if path is not None and remote is not None:
+            raise ConfigError("pass a path or remote=, not both")
+        if path is not None:
+            _location.parse("the path", path)
+            remote = path
+        return [Stream(remote=remote, local=local)]
+    if path is not None or remote is not None or local is not None:
+        raise ConfigError("pass streams=, or a path, remote= or local=, not both")
+    if not streams or not all(isinstance(stream, Stream) for stream in streams):
+        raise ConfigError(f"streams must be a list of at least one Stream, not {streams!r}")
+    return list(streams)

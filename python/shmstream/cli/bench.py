@@ -126,7 +126,7 @@ def _measure(
                 time.sleep(arguments.step_ms / 1000)
             next(batches)
             if shows_progress:
-                progress(int(seconds), math.ceil(arguments.seconds))
+                progress(round(seconds), math.ceil(arguments.seconds))
     stats = loader.stats()
     is_copying = stats["limit"] != "step" and copying > stats["wait_share"] * stats["seconds"] / 2
     return {**stats, "limit": "copy" if is_copying else stats["limit"]}

@@ -232,9 +232,10 @@ impl<T> State<T> {
 }
 
 impl<T: Target> Shared<T> {
-    /// The consumer keeps one CPU while it is awake.
+    /// The consumer keeps one CPU while it is awake, unless the batches need them all.
     fn has_free_cpu(&self, state: &State<T>) -> bool {
-        state.busy_threads < (self.cpus - usize::from(!state.is_consumer_asleep)).max(1)
+        state.busy_threads
+            < (self.cpus - usize::from(!state.is_consumer_asleep && !self.feed.is_slow())).max(1)
     }
 
     fn has_work_for_idle_thread(&self, state: &State<T>, least_work: usize) -> bool {
