@@ -12,8 +12,8 @@ TITLES = {
     "ragged": "Padded arrays",
     "blobs": "Large blobs",
     "photos": "JPEG photographs, cropped",
-    "rows-in-parquet": "Small rows in Parquet",
-    "rows-in-jsonl": "Small rows in JSON Lines",
+    "tokens-in-parquet": "Tokens in Parquet",
+    "tokens-in-jsonl": "Tokens in JSON Lines",
     "blobs-in-webdataset": "Large blobs in WebDataset",
 }
 
@@ -27,9 +27,7 @@ def main():
         ratio = rates[name]["shmstream-native"] / rates[name][best]
         label = f"{ratio:.1f}\N{MULTIPLICATION SIGN} {best.partition('-')[0]}"
         axes.bar_label(axes.barh(title, ratio, color="#2a6f97"), [label], padding=4)
-    axes.set_xscale("log")
-    axes.set_xlim(1, 4 * axes.get_xlim()[1])
-    axes.xaxis.set_major_formatter("{x:g}")
+    axes.margins(x=0.2)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -20,7 +20,7 @@ jobs:
         with:
           # One wheel serves Python 3.11 and later.
           args: --release --locked --out dist
-          manylinux: 2_28
+          manylinux: "2_28"
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
