@@ -292,12 +292,12 @@ impl Loader {
         let stored @ Stored { file, is_compressed } = self.find(want, interrupt)?;
         self.check_not_damaged(want.number, file)?;
         let info = self.catalog.shard(want.number);
-        let decoded = match (self.catalog.task(want.number, stored, interrupt), info.compressed) {
-            (Some(task), _) => task.run(sink),
-            (None, Some((compression, listed))) if *is_compressed => {
-                file.decode(listed, Some(compression), info.raw.bytes, interrupt, sink)
+        let decoded = match self.catalog.task(want.number, stored, interrupt) {
+            Some(task) => task.run(sink),
+            None => {
+                let (compression, listed) = info.as_found(*is_compressed);
+                file.decode(listed, compression, info.raw.bytes, interrupt, sink)
             }
-            (None, _) => file.decode(info.raw, None, info.raw.bytes, interrupt, sink),
         };
         match decoded {
             Err(error) if error.kind == Kind::Corrupt => {

@@ -203,7 +203,7 @@ impl Origin {
                 self.check_as_built(number, &file)?;
             }
             let file = match info.part {
-                None => file.listed_as(if is_compressed { info.stored() } else { info.raw })?,
+                None => file.listed_as(info.as_found(is_compressed).1)?,
                 Some(part) if part.files.is_empty() => file,
                 Some(part) => file.written_as(listing.file(part.files.start).1)?,
             };

@@ -34,7 +34,7 @@ impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
         let places = task.chosen.unwrap_or(&all);
         let [content, label, path] = [Self::COLUMN, "label", "path"].map(|name| task.column(name));
         let files = if content.is_some() { task.files(places)? } else { Vec::new() };
-        let ranges: Vec<_> = files.iter().map(|file| (file, 0..file.version.bytes)).collect();
+        let ranges: Vec<_> = files.iter().map(|file| (file, file.whole())).collect();
         let mut contents = match files.iter().all(|file| file.version.has_ranges) {
             true => task.file.source.read_ranges(&ranges, task.interrupt)?,
             false => {

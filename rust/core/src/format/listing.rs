@@ -53,6 +53,12 @@ impl<'a> ShardInfo<'a> {
         self.compressed.map_or(self.raw, |(_, file)| file)
     }
 
+    /// How to decode the file that was found, and what the index says of it.
+    pub fn as_found(&self, is_compressed: bool) -> (Option<Compression>, FileInfo<'a>) {
+        let compressed = self.compressed.filter(|_| is_compressed);
+        compressed.map_or((None, self.raw), |(compression, file)| (Some(compression), file))
+    }
+
     pub fn needs_decoding(&self) -> bool {
         self.compressed.is_some() || self.part.is_some_and(Part::is_rewritten)
     }

@@ -38,7 +38,7 @@ pub fn rewrite(task: &Task, out: &mut Records) -> Result<()> {
             arrow::write(&batch.map_err(failed)?, &serde_json::Value::Null, task, out)
         });
     }
-    file.stream(0..file.version.bytes, None, interrupt, |input| {
+    file.stream(file.whole(), None, interrupt, |input| {
         let head = input.fill_buf().map_err(failed)?;
         let (is_framed, compression) =
             (head.starts_with(FRAMED_MAGIC), Compression::of_content(head));

@@ -21,10 +21,7 @@ pub fn column(name: &str, encoding: &str) -> std::result::Result<Column, Flaw> {
 
 /// The dialect is the line ending and, unless it is JSON, the separator.
 pub fn rewrite(task: &Task, out: &mut Records) -> Result<()> {
-    let (compression, listed) = match task.info.compressed {
-        Some((compression, listed)) if task.is_compressed => (Some(compression), listed),
-        _ => (None, task.info.raw),
-    };
+    let (compression, listed) = task.info.as_found(task.is_compressed);
     let mut text = Vec::new();
     task.file.decode(listed, compression, task.info.raw.bytes, task.interrupt, &mut |piece| {
         text.extend_from_slice(piece);
