@@ -7,4 +7,7 @@
 #SBATCH --time=5
 
 # Give it your batch size and the time of your step. Later options win.
-srun shmstream bench --device cuda --batch-size 32 --step-ms 100 "$@"
+# Each task has a file in this shared directory, because srun mixes the nodes' long lines.
+srun --output="bench-%j-%t.out" --error="bench-%j-%t.err" \
+    shmstream bench --device cuda --batch-size 32 --step-ms 100 "$@" &&
+    cat "bench-$SLURM_JOB_ID"-*.out

@@ -177,9 +177,13 @@ def test_torchrun_inside_srun(sbatch, uneven):
 
 def test_the_example_of_bench(sbatch, plain):
     example = Path(__file__).parents[1] / "examples/bench.sbatch"
-    output, _ = sbatch(
-        "--ntasks-per-node=2", f"sh {example} {plain} --device cpu --seconds 0.3 --json", ""
-    )
+    # Through task.sh, which gives each node its own shared memory.
+    script = f"""
+        mkdir bin && printf '#!/bin/sh\\nexec sh task.sh "$@"' > bin/shmstream && chmod +x bin/*
+        PATH=$PWD/bin:$PATH sh {example} {plain} --device cpu --seconds 0.3 --json
+    """
+    program = "from shmstream.cli import main; raise SystemExit(main())"
+    output, _ = sbatch("--ntasks-per-node=2", script, program)
     nodes = [[rank["rank"] for rank in json.loads(line)["ranks"]] for line in output.splitlines()]
     assert sorted(nodes) == [[0, 1], [2, 3]]
 
