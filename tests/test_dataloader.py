@@ -1,13 +1,14 @@
 """The dataset inside PyTorch's own DataLoader."""
 
 import copy
+import itertools
 import types
 
 import pytest
 from support import batch_ids, ids
 from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, Subset
 
-from shmstream import StreamingDataset
+from shmstream import StreamingDataLoader, StreamingDataset
 from shmstream.errors import ConfigError, UsageError
 
 START_METHODS = ["fork", "spawn", "forkserver"]
@@ -92,12 +93,30 @@ def test_wrapped_datasets_count_their_epochs(packed, plain, method):
 
 
 @pytest.mark.parametrize("batch_size", [800, 2000])
-def test_a_wrapper_that_cycles_gets_a_new_epoch_each_time(packed, batch_size):
-    def read(workers):
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_wrapper_that_cycles_gets_a_new_epoch_each_time(packed, batch_size, persistent):
+    def read(**options):
         wrapper = Wrapper(StreamingDataset(packed, shuffle=True), 3)
-        return batch_ids(DataLoader(wrapper, batch_size, num_workers=workers))
+        loader = DataLoader(wrapper, batch_size, **options)
+        # The workers are well into the next round when these stop.
+        lengths = [None, 4000 // batch_size, 4000 // batch_size + 1, None]
+        return [batch_ids(itertools.islice(loader, length)) for length in lengths]
 
-    assert read(3) == read(0)
+    assert read(num_workers=3, persistent_workers=persistent) == read()
+
+
+class Twice(StreamingDataset):
+    def __iter__(self):
+        yield from super().__iter__()
+        yield from super().__iter__()
+
+
+def test_an_override_that_cycles_in_our_workers_repeats_no_epoch(packed):
+    def read(workers):
+        loader = StreamingDataLoader(Twice(packed, shuffle=True), 1000, num_workers=workers)
+        return [batch_ids(itertools.islice(loader, length)) for length in (None, 4, 5, None)]
+
+    assert read(2) == read(0)
 
 
 def test_a_dataset_that_a_wrapper_only_refers_to_is_not_counted(plain):
@@ -161,7 +180,25 @@ def test_a_hidden_dataset_asks_for_set_epoch(plain):
     with pytest.raises(UsageError, match="set_epoch"):
         list(loader)
     dataset.set_epoch(3)
+    assert batch_ids(loader) == batch_ids(DataLoader(copy.copy(dataset), 4))
+    with pytest.raises(UsageError, match="set_epoch"):
+        list(loader)
+    dataset.set_epoch(4)
+    # Another loader's workers do not use that up.
+    list(DataLoader(range(3), num_workers=1))
     assert batch_ids(loader) == batch_ids(DataLoader(dataset, 4))
+
+
+def test_a_dataset_built_in_a_worker_never_repeats_its_first_epoch(plain):
+    def build(epoch):
+        dataset = StreamingDataset(plain, shuffle=True, batch_size=4)
+        dataset.set_epoch(epoch) if epoch else None
+        return dataset
+
+    with pytest.raises(UsageError, match="built inside a worker cannot know the epoch"):
+        list(DataLoader(FromFunction(lambda: build(None)), 4, num_workers=2))
+    loader = DataLoader(FromFunction(lambda: build(3)), 4, num_workers=2)
+    assert batch_ids(loader) == batch_ids(DataLoader(build(3), 4))
 
 
 def test_a_dataset_built_in_a_worker_needs_the_batch_size(plain):

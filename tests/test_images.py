@@ -15,6 +15,7 @@ import torch
 from support import assert_same, picture, rank_loaders, write
 from torch.utils.data import DataLoader
 from torchvision import transforms
+from torchvision.transforms import v2
 
 from shmstream import (
     CenterCrop,
@@ -124,13 +125,11 @@ def test_a_random_crop_of_a_jpeg_is_that_of_its_pixels(tmp_path):
         return png.getvalue()
 
     files = [FILES[name] for name in ("4:2:0", "progressive", "grey", "large progressive")] * 5
-    options = {"images": {"image": RandomResizedCrop(48)}}
-    jpegs, pngs = (
-        StreamingDataset(stored(tmp_path / n, f), **options)
-        for n, f in [("a", files), ("b", map(as_png, files))]
-    )
-    for found, expected in zip(jpegs, pngs, strict=True):
-        check_close(found["image"], expected["image"].transpose(1, 2, 0), found["id"])
+    columns = dict.fromkeys(["jpeg", "png"], "bytes")
+    path = write(tmp_path / "d", columns, ({"jpeg": file, "png": as_png(file)} for file in files))
+    dataset = StreamingDataset(path, images=dict.fromkeys(columns, RandomResizedCrop(48)))
+    for number, sample in enumerate(dataset):
+        check_close(sample["jpeg"], sample["png"].transpose(1, 2, 0), number)
 
 
 class Overriding(StreamingDataset):
@@ -250,6 +249,53 @@ def test_normalize(tmp_path):
     )
     torch.testing.assert_close(normal["image"], expected)
     assert Normalize(None, dtype=torch.bfloat16)(raw["image"]).dtype == torch.bfloat16
+    for wrong, problem in [
+        (raw["image"] / 255, "float32"),
+        (raw["image"].transpose(1, 3), "shape"),
+    ]:
+        with pytest.raises(ConfigError, match=problem):
+            Normalize(None)(wrong)
+
+
+class Flipping(StreamingDataset):
+    def __getitem__(self, at):
+        return v2.RandomHorizontalFlip(1)(super().__getitem__(at))
+
+
+def test_torchvision_takes_the_images_as_they_are(tmp_path):
+    rows = [{"id": 0, "a": picture(0), "b": picture(1)}]
+    path = write(tmp_path / "d", {"id": "int", "a": "jpeg", "b": "jpeg"}, rows)
+    options, flip = {"images": {"a": Resize(8), "b": Resize(8)}}, v2.RandomHorizontalFlip(1)
+    (plain,) = StreamingDataLoader(StreamingDataset(path, **options))
+    expected = plain | {name: plain[name].flip(3) for name in "ab"}
+    mixed = CombinedStreamingDataset([StreamingDataset(path, **options)])
+    mixed.transform = flip
+    for dataset in (
+        StreamingDataset(path, transform=flip, **options),
+        Flipping(path, **options),
+        mixed,
+    ):
+        assert_same(list(StreamingDataLoader(dataset)), [expected])
+        assert_same(list(DataLoader(dataset)), [expected])
+        assert dataset[0]["b"].equal(expected["b"][0])
+
+
+def draw(sample):
+    return sample | {"image": torch.rand(())}
+
+
+@pytest.mark.parametrize(
+    "options", [{"images": {"image": RandomResizedCrop(8)}}, {"transform": draw}]
+)
+def test_other_data_or_another_generator_gets_other_augmentation(tmp_path, options):
+    def drawn(name, count, generator=None, ids=slice(None)):
+        dataset = StreamingDataset(stored(tmp_path / name, [picture(0)] * count), **options)
+        loader = StreamingDataLoader(dataset.subset(ids), 4, num_workers=1, generator=generator)
+        return next(iter(loader))["image"].numpy().tobytes()
+
+    others = [drawn("b", 9), drawn("c", 8, torch.Generator()), drawn("d", 8, ids=slice(4, 8))]
+    assert drawn("a", 8) == drawn("elsewhere", 8)
+    assert len({drawn("again", 8), *others}) == 4
 
 
 @pytest.mark.parametrize(

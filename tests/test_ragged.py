@@ -122,3 +122,19 @@ def test_scalars_and_fixed_arrays_widen(tmp_path):
 def test_impossible_settings(plain, options, message):
     with pytest.raises(errors.ConfigError, match=message):
         StreamingDataset(plain, **options)
+
+
+@pytest.mark.parametrize("choice", ["pad", "concat"])
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_one_choice_applies_to_the_arrays_that_a_transform_makes(plain, choice, batch_size):
+    def transform(sample):
+        made = np.arange(sample["id"] % 4)
+        return sample | {"id": made, "list": [7, *made.tolist()], "in": {"t": torch.tensor(made)}}
+
+    def read(ragged):
+        dataset = StreamingDataset(plain, ragged=ragged, transform=transform)
+        return list(StreamingDataLoader(dataset, batch_size))
+
+    assert_same(read(choice), read(dict.fromkeys(["id", "list", "in.t"], choice)))
+    with pytest.raises(errors.ConfigError, match="ragged names 'typo'"):
+        read(dict.fromkeys(["id", "list", "in.t", "typo"], choice))

@@ -166,7 +166,7 @@ def checker(
     me, others = neighbours
     name: list[object] = [
         built_at,
-        bool(passes.settings.shuffle),
+        reading.order.settings.shuffle,
         ranks.world_size,
         passes.identity.members,
     ]

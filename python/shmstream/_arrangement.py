@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -40,6 +40,18 @@ class Request(NamedTuple):
     treatments: list[Treatment]
     grouping: Grouping | None
     ragged: dict[str, Ragged]
+    # The names that the user has given `ragged`.
+    named: frozenset[str]
+    # Its one choice for all arrays, if it has no names.
+    for_all: Ragged | None
+    # For each stored column, whether it is an array that is known to have one size.
+    are_fixed: dict[str, bool]
+
+    def joined(self, other: "Request") -> "Request":
+        """For collating the samples of two datasets that have the same `ragged`."""
+        return self._replace(
+            ragged=other.ragged | self.ragged, are_fixed=other.are_fixed | self.are_fixed
+        )
 
     def check_all_stored(self) -> None:
         """For samples that no Python code changes."""
@@ -87,9 +99,12 @@ class Arrangement:
             raise ConfigError("pass pack or max_tokens, not both: packed rows are all as long")
         if length_column is not None and not (pack or max_tokens):
             raise ConfigError("length_column goes with pack or max_tokens")
-        if images and (pack or max_tokens):
+        return cls(ragged, names, pack, max_tokens, length_column).with_images(images)
+
+    def with_images(self, images: Any) -> Self:
+        if images and (self.pack or self.max_tokens):
             raise ConfigError("images does not go with pack or max_tokens")
-        return cls(ragged, names, pack, max_tokens, length_column, operations(images))
+        return replace(self, images=operations(images))
 
     def resolve(
         self,
@@ -143,7 +158,10 @@ class Arrangement:
         treatments += [
             Treatment(name, None, False, 0, [], each) for name, each in self.images.items()
         ]
-        return Request(columns, treatments, grouping, ragged)
+        are_fixed = {n: n in self.images or (n in arrays and n not in varying) for n in known}
+        if isinstance(self.ragged, dict):
+            return Request(columns, treatments, grouping, ragged, frozenset(self.ragged), None, {})
+        return Request(columns, treatments, grouping, ragged, frozenset(), self.ragged, are_fixed)
 
     def _length_column(self, arrays: list[str], varying: list[str]) -> str:
         candidates = [self.length_column] if self.length_column else varying or arrays

@@ -1,6 +1,6 @@
 """Batches of samples that Python has had in hand, in the form that the core gives others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,52 @@ from shmstream._structure import attach, column_name
 from shmstream.errors import CollateError, ConfigError
 from shmstream.ragged import Pad
 
+_Choose = Callable[[str, Sequence[Any]], Ragged | None]
 
-def collate(samples: Sequence[Any], request: Request) -> Any:
+
+def collate(samples: Sequence[Any], request: Request, are_transformed: Callable[[], bool]) -> Any:
     grouping = request.grouping
     if grouping is None or not grouping.is_packed:
-        return _part(samples, request.ragged, ())
-    batch = _part(samples, {}, ())
+        return _Choices(request, are_transformed).collate(samples)
+    batch = _part(samples, lambda _name, _values: None, ())
     if isinstance(batch, dict) and "position_ids" in batch:
         positions = batch["position_ids"].flatten()
         ends = torch.nonzero(positions == 0).flatten().tolist()
         extras = _offsets(np.diff([*ends, len(positions)]).tolist())
         batch |= {f"{grouping.column}_{suffix}": value for suffix, value in extras.items()}
     return batch
+
+
+class _Choices:
+    """Which parts of one batch are ragged."""
+
+    def __init__(self, request: Request, are_transformed: Callable[[], bool]) -> None:
+        self._request = request
+        self._for_new = request.for_all if request.for_all and are_transformed() else None
+        self._unused = set(request.named)
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        batch = _part(samples, self._choose, ())
+        if self._unused:
+            raise ConfigError(
+                f"ragged names {min(self._unused)!r}, which the samples do not have: with a "
+                "transform, the names are those of its result"
+            )
+        return batch
+
+    def _choose(self, name: str, values: Sequence[Any]) -> Ragged | None:
+        self._unused.discard(name)
+        if name in self._request.ragged:
+            return self._request.ragged[name]
+        # What a user's code makes may vary in the next batch, even if it does not in this one.
+        if self._for_new is None or (is_fixed := self._request.are_fixed.get(name)):
+            return None
+        if isinstance(values[0], list) and is_fixed is None:
+            starts = [value[0] for value in values if isinstance(value, list) and value]
+            is_array = bool(starts) and all(isinstance(start, int | float) for start in starts)
+        else:
+            is_array = isinstance(values[0], np.ndarray | torch.Tensor) and values[0].ndim > 0
+        return self._for_new if is_array else None
 
 
 def stack(column: str | None, values: Sequence[Any]) -> Any:
@@ -51,13 +85,13 @@ def stack(column: str | None, values: Sequence[Any]) -> Any:
         raise CollateError(f"cannot make a batch of {what}: {error}. {remedy}") from error
 
 
-def _part(values: Sequence[Any], ragged: Mapping[str, Ragged], path: tuple[Any, ...]) -> Any:
-    value, extras = _with_extras(values, ragged, path)
+def _part(values: Sequence[Any], choose: _Choose, path: tuple[Any, ...]) -> Any:
+    value, extras = _with_extras(values, choose, path)
     return (value, *extras.values()) if extras else value
 
 
 def _with_extras(
-    values: Sequence[Any], ragged: Mapping[str, Ragged], path: tuple[Any, ...]
+    values: Sequence[Any], choose: _Choose, path: tuple[Any, ...]
 ) -> tuple[Any, dict[str, Any]]:
     first, name = values[0], column_name(path)
     if type(first) is dict:
@@ -66,13 +100,13 @@ def _with_extras(
             return stack(name if path else None, values), {}
         for key in first:
             column = [value[key] for value in values]
-            attach(batch, key, *_with_extras(column, ragged, (*path, key)))
+            attach(batch, key, *_with_extras(column, choose, (*path, key)))
         return batch, {}
-    if name in ragged:
-        return _ragged(name, values, ragged[name])
+    if (choice := choose(name, values)) is not None:
+        return _ragged(name, values, choice)
     if type(first) is tuple and all(type(v) is tuple and len(v) == len(first) for v in values):
         columns = enumerate(zip(*values, strict=True))
-        return [_part(column, ragged, (*path, at)) for at, column in columns], {}
+        return [_part(column, choose, (*path, at)) for at, column in columns], {}
     return stack(name, values), {}
 
 
@@ -80,7 +114,8 @@ def _ragged(name: str, values: Sequence[Any], choice: Ragged) -> tuple[Any, dict
     try:
         tensors = list(map(torch.as_tensor, values))
         lengths = list(map(len, tensors))
-        joined = torch.cat(tensors)
+        # An empty list has no type of its own, and would make integers floats.
+        joined = torch.cat([tensor for tensor in tensors if len(tensor)] or tensors)
     except (RuntimeError, TypeError, ValueError) as error:
         raise CollateError(
             f"cannot make a batch of column {name!r}, whose arrays may differ only in their first "

@@ -5,6 +5,7 @@ loader's objects are found on the call stack.
 """
 
 import contextlib
+import contextvars
 import sys
 import threading
 import weakref
@@ -44,6 +45,38 @@ class Loader(NamedTuple):
     drop_last: bool = False
     workers: int = 0
     is_in_order: bool = True
+    # These are `StreamingDataLoader`'s: whether it turns the shuffle on, and its generator's seed.
+    shuffles: bool = False
+    seed: int = 0
+
+    def reads(self, passes: object) -> bool:
+        """Whether its dataset is the one with these passes, and no wrapper around it."""
+        return getattr(self.dataset, "_passes", None) is passes
+
+
+class Call(NamedTuple):
+    """A `StreamingDataLoader` calling a method that a subclass may override."""
+
+    loader: Loader
+    # How many batches this process has made in the pass.
+    batches: int = 0
+
+
+CALL: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
+
+
+def calling(call: Call, function: Callable[..., _T], *arguments: Any) -> _T:
+    token = CALL.set(call)
+    try:
+        return function(*arguments)
+    finally:
+        CALL.reset(token)
+
+
+def own_loader(passes: object) -> Loader | None:
+    """The `StreamingDataLoader` that is calling the dataset with these passes."""
+    call = CALL.get()
+    return call.loader if call is not None and call.loader.reads(passes) else None
 
 
 def _describe(iterator: _BaseDataLoaderIter) -> Loader:
@@ -55,9 +88,16 @@ def _describe(iterator: _BaseDataLoaderIter) -> Loader:
 
 
 def iterating_loader() -> Loader | None:
-    """The DataLoader, without workers, that is asking for data."""
-    iterator = caller(_BaseDataLoaderIter, "__init__", "__next__")
-    return None if iterator is None else _describe(iterator)
+    """The loader, without workers, that is asking for data."""
+    if (iterator := caller(_BaseDataLoaderIter, "__init__", "__next__")) is not None:
+        return _describe(iterator)
+    return call.loader if (call := CALL.get()) else None
+
+
+def at_end_of_loop(callback: Callable[[], None]) -> None:
+    """Calls back when the DataLoader, without workers, that is asking for data has no more."""
+    if (iterator := caller(_BaseDataLoaderIter, "__init__", "__next__")) is not None:
+        Workers(iterator).after_each_fetch(lambda has_batch: None if has_batch else callback())
 
 
 def measuring_loader() -> Loader | None:
@@ -84,6 +124,18 @@ def worker_pass() -> object | None:
     """An object that is the same throughout one pass of this worker, and new in the next."""
     own = getattr(get_worker_info(), "current_pass", None)
     return own or caller(_BaseDatasetFetcher, "__init__", "fetch")
+
+
+def batch_in_progress() -> int:
+    """The number, in the loader's pass, of the batch that this worker is making."""
+    info, frame = get_worker_info(), sys._getframe(1)
+    if info is not None and (call := CALL.get()) is not None:
+        return call.batches * info.num_workers + info.id
+    if caller(_BaseDatasetFetcher, "fetch") is None:
+        return 0
+    while frame.f_code.co_name != "_worker_loop" and frame.f_back is not None:
+        frame = frame.f_back
+    return int(frame.f_locals["idx"])
 
 
 class _Token:

@@ -5,19 +5,25 @@ mailbox. A worker that is slow to read may find a later pass there, but only if 
 abandoned, and then nothing that it produces is delivered.
 """
 
+import functools
 import os
 import threading
+import traceback
 import weakref
+from collections.abc import Iterable
+from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from shmstream import _dataloader, errors
+from shmstream import _dataloader, _reports, errors
 from shmstream._identity import Ranks
 from shmstream._launchers import Job
 from shmstream._mailbox import Mailbox
+from shmstream._native import Tally
 from shmstream._position import Place, Position, Within
 from shmstream._reading import Reading
+from shmstream._settings import Settings
 
 if TYPE_CHECKING:
     from shmstream._passes import Passes
@@ -29,14 +35,28 @@ LIVE: "weakref.WeakSet[Passes]" = weakref.WeakSet()
 
 
 class Ticket(NamedTuple):
-    mailbox: Mailbox
-    slot: int
+    # Or why the rank could not hand the pass over.
+    mailbox: Mailbox | str
+    slot: int = 0
+    log: Mailbox | None = None
 
     def job(self) -> Job:
         return Job(*self._read("job"))
 
     def ranks(self) -> Ranks:
         return Ranks(*self._read("ranks"))
+
+    def settings(self) -> Settings:
+        return Settings(**self._read("settings"))
+
+    def seed(self) -> int:
+        return int(self._read("seed"))
+
+    def report(self, rounds: int) -> None:
+        """Tells the rank of a pass that begins, unless it knows that already."""
+        if self.log is not None and (rounds or not self._read("is_counted")):
+            report = _reports.Report(rounds, _dataloader.batch_in_progress())
+            _reports.send(self.log, self._read("topic"), report)
 
     def batch_size(self) -> int | None:
         batch_size: int | None = self._read("batch_size")
@@ -51,6 +71,8 @@ class Ticket(NamedTuple):
         return Place(Position(*position), within and Within(*within))
 
     def _read(self, topic: str) -> Any:
+        if isinstance(self.mailbox, str):
+            raise errors.UsageError(self.mailbox)
         message = self.mailbox.read()[self.slot]
         if topic not in message:
             kind, text = message["error"]
@@ -80,7 +102,9 @@ class _Handover:
 
     def __init__(self, workers: _dataloader.Workers | _dataloader.OwnWorkers) -> None:
         self._workers = workers
-        self._inside = _find_passes(workers.loader.dataset)
+        self._datasets = _find_datasets(workers.loader.dataset)
+        self._inside = {dataset._passes for dataset in self._datasets}
+        self._assigned = assigned(self._datasets)
         self._mailbox = Mailbox()
         self._messages: list[dict[str, Any]] = []
         self._slots: weakref.WeakKeyDictionary[Passes, int] = weakref.WeakKeyDictionary()
@@ -97,7 +121,7 @@ class _Handover:
             self._slots[passes] = len(self._messages)
             self._messages.append(self._begin(passes))
             self._mailbox.write(self._messages)
-        return Ticket(self._mailbox, self._slots[passes])
+        return Ticket(self._mailbox, self._slots[passes], _reports.own().log)
 
     def _count(self, has_batch: bool) -> None:
         for watched in self._watched:
@@ -110,6 +134,11 @@ class _Handover:
                 reading.on_due()
 
     def _begin_again(self) -> None:
+        if not are_same(self._assigned, assigned(self._datasets)):
+            raise errors.UsageError(
+                "a dataset's transform or images were assigned after its DataLoader's persistent "
+                "workers had started, and those still have the old ones: build a new DataLoader"
+            )
         self._watched.clear()
         for passes, slot in list(self._slots.items()):
             self._messages[slot] = self._begin(passes)
@@ -118,53 +147,89 @@ class _Handover:
     def _begin(self, passes: "Passes") -> dict[str, Any]:
         loader, is_inside = self._workers.loader, passes in self._inside
         is_counted = is_inside and self._workers.makes_passes
+        # Workers may read a dataset that is not inside. Each choice of an epoch serves that once.
+        topic = _reports.new_topic() if is_counted else passes.choice or 0
         message: dict[str, Any] = {
-            "job": passes.job(),
-            "is_epoch_known": is_counted or passes.was_ever_chosen,
+            "is_counted": is_counted,
+            "is_epoch_known": is_counted or bool(topic and not _reports.own().about(topic)),
+            "topic": topic,
+            "seed": loader.seed,
+            "batch_size": loader.batch_size,
         }
         # An exception cannot leave a fork hook, so the workers raise it.
         try:
+            message["job"] = passes.job()
             if is_inside:
                 # The rank's membership keeps the pool while workers come and go.
                 passes.source.shards.join(message["job"])
             message["ranks"] = passes.ranks(is_reading=True)
+            message["settings"] = vars(passes.settings_under(loader, is_reading=True))
             if is_counted:
-                self._watched.append(watched := _Watched(passes.open(loader)))
-                passes.watch(watched, watched.reading)
-                message["place"] = watched.reading.start
+                self._watched.append(watched := _Watched(reading := passes.open(loader)))
+                reading.later_rounds = functools.partial(
+                    _rounds, topic, reading.tally, loader.batch_size
+                )
+                passes.watch(watched, reading)
+                message["place"] = reading.start
             else:
                 message["place"] = passes.upcoming.place(passes.order(loader, is_reading=True))
-            message["batch_size"] = loader.batch_size
         except errors.ShmStreamError as error:
             message["error"] = type(error).__name__, str(error)
         return message
 
 
-def _find_passes(dataset: object) -> "set[Passes]":
-    """Those of the streaming datasets that `dataset` is, or holds in datasets and containers.
+def _rounds(topic: int, tally: Tally, batch_size: int | None) -> int:
+    """Only for batches that the loop has taken, so that the workers' timing does not matter."""
+    taken = tally.samples // (batch_size or 1)
+    reports = _reports.own().about(topic)
+    return max((each.rounds for each in reports if tally.is_over or each.batch < taken), default=0)
+
+
+def assigned(datasets: Iterable[Any]) -> list[Any]:
+    return [value for dataset in datasets for value in dataset._assigned()]
+
+
+def are_same(earlier: list[Any], later: list[Any]) -> bool:
+    """By identity, except for methods, which are made anew each time that they are named."""
+    pairs = zip(earlier, later, strict=True)
+    return all(a is b or (isinstance(a, MethodType | int | float) and a == b) for a, b in pairs)
+
+
+def _find_datasets(dataset: object) -> list[Any]:
+    """The streaming datasets that `dataset` is, or holds in datasets and containers.
 
     Other objects are not entered: a reference to a data module does not mean that its data is read.
     """
-    live = {id(passes): passes for passes in list(LIVE)}
+    live = set(map(id, list(LIVE)))
     seen: set[int] = set()
-    queue = [dataset]
+    queue, found = [dataset], []
     for item in queue:
         if id(item) in seen:
             continue
         seen.add(id(item))
-        parts = getattr(item, "__dict__", None) if isinstance(item, Dataset) else item
+        parts: Any = getattr(item, "__dict__", None) if isinstance(item, Dataset) else item
+        if parts is not item and parts and id(parts.get("_passes")) in live:
+            found.append(item)
         if isinstance(parts, dict | list | tuple) and len(queue) + len(parts) <= _SEARCH_LIMIT:
             queue += parts.values() if isinstance(parts, dict) else parts
-    return {live[found] for found in seen & live.keys()}
+    return found
 
 
 _forking = threading.local()
 
 
+def _failed() -> Ticket:
+    """Python only prints what a fork hook raises. A worker would then go on as if all were well."""
+    return Ticket(f"the rank could not hand its pass to this worker:\n\n{traceback.format_exc()}")
+
+
 def _before_fork() -> None:
     _forking.tickets = None
-    if LIVE and (handover := _dataloader.Workers.attached(_Handover)) is not None:
-        _forking.tickets = [(passes, handover.ticket_for(passes)) for passes in list(LIVE)]
+    try:
+        if LIVE and (handover := _dataloader.Workers.attached(_Handover)) is not None:
+            _forking.tickets = [(passes, handover.ticket_for(passes)) for passes in list(LIVE)]
+    except BaseException:
+        _forking.tickets = [(passes, _failed()) for passes in list(LIVE)]
 
 
 def _after_fork_in_parent() -> None:
@@ -173,7 +238,10 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     for passes, ticket in _forking.tickets or ():
-        passes.start_afresh(ticket)
+        try:
+            passes.start_afresh(ticket)
+        except BaseException:
+            passes.hold(_failed())
 
 
 os.register_at_fork(

@@ -74,8 +74,9 @@ def keyed(fetch: Callable[[int], Any], last_key: Callable[[], int | None]) -> Ca
 
 
 def chunked(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    while len(chunk := list(itertools.islice(items, size))) >= (size if drop_last else 1):
-        yield chunk
+    """Not a generator, which an exception would end as if the epoch were over."""
+    chunks = map(lambda _: list(itertools.islice(items, size)), itertools.repeat(None))  # noqa: C417
+    return itertools.takewhile(lambda chunk: len(chunk) >= (size if drop_last else 1), chunks)
 
 
 class Failing:
@@ -95,4 +96,6 @@ def by_ids(get: Callable[[int], Any], at: Any, count: int) -> Any:
         at = range(*at.indices(count))
     if isinstance(at, Iterable) and not isinstance(at, str) and getattr(at, "ndim", 1) > 0:
         return [by_ids(get, each, count) for each in at]
+    if isinstance(at, bool) or str(getattr(at, "dtype", "")).endswith("bool"):
+        raise TypeError("an id is an integer, not a bool: for a mask, pass numpy.flatnonzero(mask)")
     return get(operator.index(at))

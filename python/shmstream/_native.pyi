@@ -17,6 +17,7 @@ __all__ = [
     "Meter",
     "Pass",
     "Reader",
+    "Replacements",
     "Selection",
     "ShardBuilder",
     "Tally",
@@ -119,6 +120,12 @@ class Pass:
     def last_id(self, row: int | None) -> int | None: ...
     def follow(self, tally: Tally, on_due: Callable[[], None]) -> None: ...
     def refuse(self, reason: str) -> None: ...
+
+@final
+class Replacements:
+    def __new__(cls, reader: Reader, plan: Plan) -> Self: ...
+    def batch(self, at: int) -> tuple[int, list[int]]: ...
+    def candidate(self, at: int, streams_on: int, attempt: int) -> int | None: ...
 
 @final
 class Meter:

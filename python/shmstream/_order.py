@@ -1,6 +1,6 @@
 """From a dataset's settings to positions in its order. Checkpoints depend on all of it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shmstream import _native
@@ -8,8 +8,9 @@ from shmstream._arguments import MAX_LANES
 from shmstream._identity import Ranks
 from shmstream._plan import OrderPlan, StreamPlan
 from shmstream._position import Position
+from shmstream._settings import Settings
 from shmstream._source import Source
-from shmstream._weights import ENDLESS, apportion
+from shmstream._weights import apportion
 from shmstream.errors import CheckpointError, ConfigError
 
 
@@ -39,44 +40,6 @@ class Layout(NamedTuple):
     def steps(self, positions: int, rank: int = 0) -> int:
         """No rank has more than rank 0, or fewer than the last."""
         return -(-self.rank_len(positions, rank) // self.batch_size)
-
-
-@dataclass
-class Settings:
-    batch_size: int | None = None
-    shuffle: bool = False
-    shuffle_seed: int = 0
-    shuffle_algo: str = ""
-    shuffle_block_size: int | None = None
-    num_canonical_nodes: int | None = None
-    sampling_method: str = ""
-    batching_method: str = ""
-    tail: str = ""
-    # Whether each of the dataset's items is a batch.
-    is_batched: bool = False
-    # Each stream's samples in an epoch.
-    counts: list[int] = field(default_factory=list)
-
-    @property
-    def is_endless(self) -> bool:
-        return sum(self.counts) == ENDLESS
-
-    def batch_size_under(self, of_loader: int | None) -> int:
-        if self.is_batched:
-            if of_loader is not None or self.batch_size is not None:
-                raise ConfigError(
-                    "with max_tokens the dataset makes its own batches: give it no batch_size, and "
-                    "give a DataLoader batch_size=None"
-                )
-            return 1
-        if of_loader is not None and self.batch_size not in (None, of_loader):
-            raise ConfigError(
-                f"the dataset has batch_size={self.batch_size} but its loader has "
-                f"batch_size={of_loader}: make them equal, or omit the dataset's"
-            )
-        if self.batching_method != "random" and not (of_loader or self.batch_size):
-            raise ConfigError(f"batching_method={self.batching_method!r} needs batch_size= here")
-        return of_loader or self.batch_size or 1
 
 
 class Order:
@@ -140,14 +103,14 @@ class Order:
             at = self.start_of(at.epoch + 1 + epochs, at)
         return self.adapt(at.after(count * (self.layout.stride if in_steps else 1)))
 
-    def plan(self, at: Position) -> OrderPlan:
+    def plan(self, at: Position, salts: Sequence[int]) -> OrderPlan:
         streams = []
         for n, (selection, weight) in enumerate(zip(self.source.items, at.weights, strict=True)):
             round_len = self._round_len(at, n)
             rounds, offset = divmod(at.draws[n], round_len)
             shapes = at.shapes[n], at.later_shapes[n]
             streams.append(
-                StreamPlan(selection, weight, round_len, rounds % 2**64, offset, *shapes)
+                StreamPlan(selection, weight, round_len, rounds % 2**64, offset, *shapes, salts[n])
             )
         return OrderPlan(
             streams, at.is_shuffled, at.seed, at.lanes, at.turn_len, at.offset, at.length
@@ -162,7 +125,7 @@ class Order:
         seed, lanes = settings.shuffle_seed, settings.num_canonical_nodes or lanes
         if origin is not None:
             seed, lanes = origin.seed, origin.lanes
-        is_shuffled = bool(settings.shuffle)
+        is_shuffled = settings.shuffle
         return Position(
             0, 0, 0, 0, is_shuffled, seed, lanes, False, "random", 1, zeros, zeros, zeros, [], []
         )

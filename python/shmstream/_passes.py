@@ -1,21 +1,31 @@
 """Where each of a dataset's passes starts. Only the rank decides, and it tells its workers."""
 
 import contextlib
+import functools
 import multiprocessing.context
 import weakref
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import get_worker_info
 
-from shmstream import _accelerate, _agreement, _checkpoint, _dataloader, _handover, _lightning
+from shmstream import (
+    _accelerate,
+    _agreement,
+    _checkpoint,
+    _dataloader,
+    _handover,
+    _lightning,
+    _reports,
+)
 from shmstream._dataloader import Loader
 from shmstream._identity import Identity, Ranks
 from shmstream._launchers import Job
 from shmstream._native import Reader
-from shmstream._order import Layout, Order, Settings
+from shmstream._order import Layout, Order
 from shmstream._position import Place, Position
 from shmstream._reading import Reading, Turns
+from shmstream._settings import Settings
 from shmstream._source import Source
 from shmstream._upcoming import Upcoming
 from shmstream._weights import ENDLESS
@@ -28,16 +38,28 @@ class Refusable(Protocol):
     def refuse(self, reason: str) -> None: ...
 
 
+class _FirstBatch(NamedTuple):
+    """While a `StreamingDataLoader` makes it."""
+
+    loader: Loader
+    # Whether the pass counts only from its second batch.
+    is_free: bool
+    begun: list[Reading]
+
+
 class Passes:
     def __init__(self, source: Source, settings: Settings, identity: Identity) -> None:
         self.source = source
         self.settings = settings
         self.identity = identity
-        self.was_ever_chosen = False
+        # Names the user's latest choice of a place, for the workers' reports.
+        self.choice: int | None = None
+        # Whether the latest loader turns the shuffle on. A state is that of its order.
+        self.loader_shuffles = False
         self._site = _agreement.site()
         self._upcoming = Upcoming()
         self._has_trained = False
-        self._uncounted: list[Reading] | None = None
+        self._first_batch: _FirstBatch | None = None
         self._pending: list[Reading] = []
         self.start_afresh(None)
 
@@ -59,8 +81,12 @@ class Passes:
         is_spawning = multiprocessing.context.get_spawning_popen() is not None
         # A copy that a worker makes stays on that worker's pass.
         ticket = (_handover.ticket_for(self) if is_spawning else None) or self._ticket
-        local = dict.fromkeys(("_last", "_open", "_passed_over", "_uncounted", "_worker_pass"))
+        local = dict.fromkeys(("_last", "_open", "_passed_over", "_first_batch", "_worker_pass"))
         return vars(self) | local | {"_ticket": ticket, "_upcoming": self.upcoming, "_pending": []}
+
+    def hold(self, ticket: _handover.Ticket) -> None:
+        """For a worker that could not start afresh, and is to raise."""
+        self._ticket = ticket
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -83,15 +109,49 @@ class Passes:
         return shards.reader if shards.reader.has_joined else shards.join(self.job())
 
     def order(self, loader: Loader | None, is_reading: bool) -> Order:
-        batch_size = self.settings.batch_size_under(loader.batch_size if loader else None)
+        settings = self.settings_under(loader, is_reading)
+        batch_size = settings.batch_size_under(loader.batch_size if loader else None)
         drop_last = loader is not None and loader.drop_last and self._is_read_plainly(loader)
-        layout = Layout(self.ranks(is_reading), batch_size, self.settings.tail, drop_last)
-        return Order(self.source, self.settings, layout)
+        layout = Layout(self.ranks(is_reading), batch_size, settings.tail, drop_last)
+        return Order(self.source, settings, layout)
+
+    def settings_under(self, loader: Loader | None, is_reading: bool) -> Settings:
+        if self._ticket is not None:
+            return self._ticket.settings()
+        if loader is None:
+            shuffles = self.loader_shuffles and not is_reading
+        else:
+            shuffles = loader.shuffles and loader.reads(self)
+        return self.settings.changed(shuffle=True) if shuffles else self.settings
+
+    def change(self, settings: Settings) -> None:
+        """For the passes that have yet to begin."""
+        if settings == self.settings:
+            return
+        if self._ticket is not None:
+            raise UsageError("the rank decides the order for its workers: assign the setting there")
+        upcoming = self.upcoming
+        if upcoming.origin is not None:
+            at = upcoming.origin.position
+            for name, kept in [("shuffle_seed", at.seed), ("num_canonical_nodes", at.lanes)]:
+                if getattr(settings, name) in (kept, getattr(self.settings, name)):
+                    continue
+                if upcoming.goes_on:
+                    raise UsageError(
+                        f"the next pass goes on with an order that has {name}={kept}: assign "
+                        "another when its epoch is over"
+                    )
+                self._upcoming, self._pending = upcoming._replace(origin=None), []
+        self.settings = settings
 
     @property
     def upcoming(self) -> Upcoming:
-        counted = (reading for reading in reversed(self._pending) if reading.is_counted)
-        return next((reading.successor() for reading in counted), self._upcoming)
+        counted = [reading for reading in reversed(self._pending) if reading.is_counted]
+        if not counted:
+            return self._upcoming
+        if self.settings.is_endless:
+            return max(counted, key=lambda reading: reading.reach).successor()
+        return counted[0].successor()
 
     def set_epoch(self, epoch: int) -> None:
         with contextlib.suppress(ShmStreamError):
@@ -116,7 +176,7 @@ class Passes:
             self._pending = [reading for reading in pending if not reading.is_counted]
 
     def load(self, state: Any) -> None:
-        place = _checkpoint.decode(state, self.source, bool(self.settings.shuffle))
+        place = self._decode(state, _dataloader.own_loader(self))
         # torchdata ends the epoch itself, with a pass that may be empty.
         if get_worker_info() or _dataloader.is_restoring():
             place = place._replace(is_epoch_over=False)
@@ -141,7 +201,7 @@ class Passes:
                 )
         self._upcoming, self._pending = upcoming._replace(is_chosen=True), []
         self._last, self._passed_over = None, []
-        self.was_ever_chosen = self._is_chosen_here = True
+        self.choice, self._is_chosen_here = _reports.new_topic(), True
 
     def current(self) -> Reading | None:
         """The pass that a checkpoint describes. A peek does not displace one that is under way."""
@@ -172,13 +232,34 @@ class Passes:
         return Place(at._replace(offset=0).after(offset))
 
     @contextlib.contextmanager
-    def ignoring_peeks(self) -> Iterator[list[Reading]]:
-        """Collects the passes that begin, for a loader that says itself when they count."""
-        self._uncounted = []
+    def first_batch_of(self, loader: Loader) -> Iterator[list[Reading]]:
+        """Collects the passes that begin for a `StreamingDataLoader`, which counts them itself.
+
+        One look at a batch is free. When the pass before was such a look, this one counts at once,
+        so that a loop of looks moves on.
+        """
+        last = None if self._is_chosen_here else self._last
+        look = last.look if last is not None and not last.is_finished else None
+        if last is not None and look is not None and look() is not None:
+            self._make_way_for_second_pass(last)
+        self._first_batch = _FirstBatch(loader, look is None, [])
         try:
-            yield self._uncounted
+            yield self._first_batch.begun
         finally:
-            self._uncounted = None
+            self._first_batch = None
+
+    def _make_way_for_second_pass(self, first: Reading) -> None:
+        """The first is still open after one batch, and may or may not go on."""
+        is_resumed = first.start.position.sample_in_epoch > 0 and not self.settings.is_endless
+        if not is_resumed or first.is_counted or first.order.settings.repeats_short_passes:
+            return first.count()
+        # Counting it would drop the rest of the epoch if it was only a look.
+        _refuse(self._open, [first], "a later pass has resumed this epoch from the same place")
+
+    def end_loop(self) -> None:
+        """A loop has been told that there is no more. Another may still be under way."""
+        if self._last is not None and self._last.tally.is_over:
+            self._last.has_loop_ended = True
 
     def watch(self, open_pass: Refusable, reading: Reading) -> None:
         """Makes the pass raise if the place is changed under it."""
@@ -186,9 +267,16 @@ class Passes:
 
     def begin(self, loader: Loader | None) -> Reading:
         """A pass that this process reads."""
-        if get_worker_info() is None:
-            return self.open(loader or _dataloader.iterating_loader())
-        return self._begin_in_worker()
+        if get_worker_info() is not None:
+            return self._begin_in_worker()
+        loader = loader or _dataloader.own_loader(self) or _dataloader.iterating_loader()
+        # An `__iter__` may read on another thread.
+        if loader is None and self._first_batch is not None:
+            loader = self._first_batch.loader
+        reading = self.open(loader)
+        if loader is not None and loader.reads(self) and loader.dataset._may_change_count():
+            _dataloader.at_end_of_loop(self.end_loop)
+        return reading
 
     def open(self, loader: Loader | None) -> Reading:
         """Fixes a pass in the rank, for itself or for the loader's workers."""
@@ -198,6 +286,13 @@ class Passes:
             self._upcoming, self._pending = fit.adopt(self.upcoming, order, self._has_trained), []
             self._has_trained = True
         upcoming = self.upcoming
+        if upcoming.is_lost and not order.settings.shuffle:
+            raise UsageError(
+                "this endless dataset cannot go on where its last pass stopped, because workers "
+                "ran a wrapper or an `__iter__` around it: keep one iterator for the whole run, "
+                "use num_workers=0, or shuffle it"
+            )
+        self.loader_shuffles = order.settings.shuffle != self.settings.shuffle
         start = upcoming.place(order)
         if is_plain:
             merged = order.layout.ranks.merged
@@ -207,16 +302,20 @@ class Passes:
             start = start._replace(
                 position=order.skip(start.position, steps * merged, in_steps=True)
             )
-        reading = Reading(order, upcoming, start)
+        reading = Reading(order, upcoming, start, loader.seed if loader else 0)
         reading.blindness = _blindness(loader, is_plain)
+        reading.is_tallied = is_plain or loader is None or not loader.workers
+        first_batch = self._first_batch
         if fit is not None:
             fit.align(upcoming, order, start.position)
             reading.counts_from = 1
             reading.progress = fit.progress() if is_plain else None
-        elif self._uncounted is not None or not self.settings.shuffle:
+        elif order.settings.repeats_short_passes or (first_batch and first_batch.is_free):
             reading.counts_from = ENDLESS
-        if self._uncounted is not None:
-            self._uncounted.append(reading)
+        if first_batch is not None:
+            first_batch.begun.append(reading)
+        if order.settings.is_endless and (earlier := list(self._open.values())):
+            reading.check_with(functools.partial(_overtake, self._open, earlier))
         self._register(reading, upcoming)
         if check := _agreement.checker(self, self._site, reading, self._passed_over):
             reading.check_with(check)
@@ -228,7 +327,7 @@ class Passes:
         for found in _checkpoint.states_in(state):
             # It may be another dataset's. If not, the worker reports it.
             with contextlib.suppress(CheckpointError):
-                places.append(_checkpoint.decode(found, self.source, bool(self.settings.shuffle)))
+                places.append(self._decode(found, loader))
         if not places:
             return
         at = places[0].position
@@ -238,12 +337,18 @@ class Passes:
         epoch = at.epoch - (places[0].within.rounds if places[0].within else 0)
         self.choose(Upcoming.resuming(Place(at))._replace(epoch=epoch), "a state was loaded")
 
+    def _decode(self, state: Any, loader: Loader | None) -> Place:
+        is_shuffled = self.settings_under(loader, is_reading=False).shuffle
+        return _checkpoint.decode(state, self.source, is_shuffled)
+
     def _register(self, reading: Reading, upcoming: Upcoming) -> None:
         last = self._last
         if upcoming is self._upcoming:
             self._pending = [each for each in self._pending if each in self._open.values()]
         else:
-            self._upcoming, self._pending = upcoming, []
+            # An endless pass that is still open may yet come further than this one.
+            still_open = [each for each in self._pending if each in self._open.values()]
+            self._upcoming, self._pending = upcoming, still_open if self.settings.is_endless else []
             is_unread = last is not None and last.steps <= 1 and not last.is_finished
             self._passed_over = [*self._passed_over[-7:], last] if last and is_unread else []
         self._pending.append(reading)
@@ -251,8 +356,7 @@ class Passes:
 
     def _is_read_plainly(self, loader: Loader) -> bool:
         """Whether the loader's batches are the dataset's samples, one for one."""
-        is_ours = getattr(loader.dataset, "_passes", None) is self
-        return is_ours and not loader.dataset._overrides("__iter__")
+        return loader.reads(self) and not loader.dataset._may_change_count()
 
     def _follow_ticket(self) -> None:
         """In a worker that is between two of its loader's passes, takes up the rank's next."""
@@ -274,12 +378,8 @@ class Passes:
         order = self.order(loader, is_reading=True)
         # A wrapper may go round several times in one pass of the loader, or set the epoch.
         is_again = self._worker_pass is not None
-        is_known = ticket is None or is_again or self._is_chosen_here or ticket.is_epoch_known()
-        if not is_known and order.depends_on_epoch:
-            raise UsageError(
-                "this dataset's epochs cannot be counted, because the DataLoader's dataset is not "
-                "an IterableDataset with it in an attribute: call set_epoch() before each pass"
-            )
+        if order.depends_on_epoch and not (is_again or self._is_chosen_here):
+            _check_epoch_is_known(ticket)
         start = upcoming.place(order)
         if start.within is not None:
             self._rounds = start.within.rounds
@@ -287,13 +387,40 @@ class Passes:
             self._rounds = self._rounds + 1 if is_again else 0
         is_by_sample = loader and loader.batch_size is None and self._is_read_plainly(loader)
         turn_len = 1 if is_by_sample and info.num_workers > 1 else order.layout.batch_size
-        reading = Reading(
-            order, upcoming, start, Turns(info.id, info.num_workers, turn_len, self._rounds)
-        )
+        turns = Turns(info.id, info.num_workers, turn_len, self._rounds)
+        reading = Reading(order, upcoming, start, ticket.seed() if ticket else 0, turns)
+        if ticket is not None:
+            ticket.report(self._rounds)
         fetcher = _dataloader.worker_pass()
         self._worker_pass = None if fetcher is None else weakref.ref(fetcher)
         self._register(reading, upcoming)
         return reading
+
+
+def _check_epoch_is_known(ticket: _handover.Ticket | None) -> None:
+    if ticket is None:
+        raise UsageError(
+            "a dataset that is built inside a worker cannot know the epoch, and would repeat the "
+            "first: build it before the DataLoader, or call its set_epoch()"
+        )
+    if not ticket.is_epoch_known():
+        raise UsageError(
+            "this dataset's epochs cannot be counted, because the DataLoader's dataset is not "
+            "an IterableDataset with it in an attribute: call set_epoch() before each pass"
+        )
+
+
+def _refuse(opened: Mapping[Refusable, Reading], readings: list[Reading], reason: str) -> None:
+    for open_pass, reading in list(opened.items()):
+        if reading in readings:
+            open_pass.refuse(reason)
+
+
+def _overtake(opened: Mapping[Refusable, Reading], earlier: list[Reading], step: int) -> None:
+    """Two passes over an endless dataset would give the same samples. A look does no harm."""
+    if step > 1:
+        _refuse(opened, earlier, "a later pass over this endless dataset has gone on from here")
+        earlier.clear()
 
 
 def _blindness(loader: Loader | None, is_plain: bool) -> str | None:
@@ -303,6 +430,7 @@ def _blindness(loader: Loader | None, is_plain: bool) -> str | None:
         return None
     if not is_plain:
         return (
-            "workers run a wrapper or an `__iter__` around it: use torchdata's StatefulDataLoader"
+            "workers run a wrapper or an `__iter__` around it: give that a state of its own and "
+            "use torchdata's StatefulDataLoader, or set iter_is_one_to_one if that holds"
         )
     return None if loader.is_in_order else "in_order=False lets batches overtake: remove it"

@@ -2,11 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shmstream import _arguments
-from shmstream._arguments import PathLike
 from shmstream.errors import ConfigError
 from shmstream.tokens import TokensLoader
 
@@ -22,6 +21,43 @@ LOADER_TUNING = {
     "shm_coalesce",
     "shm_coalesce_threshold_bytes",
 }
+# LitData's names for the dataset's arguments.
+ALIASES = {
+    "input_dir": "path",
+    "seed": "shuffle_seed",
+    "max_cache_size": "cache_limit",
+    "drop_last": "tail",
+    "allow_pickle": "allow_unsafe_types",
+}
+# Those of the dataset that only tune the peers' internals.
+DATASET_TUNING = {
+    "keep_zip",
+    "predownload",
+    "sampling_granularity",
+    "partition_algo",
+    "max_pre_download",
+    "batch_decode",
+    "item_shuffle_window",
+    "window_direct_io",
+}
+# Subclasses written for MosaicML read these back from the dataset.
+READ_BACK = (
+    "keep_zip",
+    "predownload",
+    "sampling_granularity",
+    "partition_algo",
+    "replication",
+    "cache_limit",
+    "allow_unsafe_types",
+)
+_REFUSED_BY_DATASET = (
+    "stream_name",
+    "stream_config",
+    "serializers",
+    "encryption",
+    "index_path",
+    "force_override_state_dict",
+)
 _REMEDIES = {
     "stream_name": "pass streams= a list of Stream",
     "stream_config": "pass streams= a list of Stream",
@@ -45,18 +81,31 @@ def refuse(**keywords: Any) -> None:
             raise ConfigError(f"shmstream has no {name}=: {_REMEDIES[name]}")
 
 
-def either(name: str, value: Any, default: Any, alias: str, other: Any) -> Any:
-    """The value of a keyword that has two names."""
-    if other is not None and value not in (default, other):
-        raise ConfigError(f"{name}= and {alias}= say the same thing: pass one of them")
-    return value if other is None else other
-
-
-def input_dir(path: PathLike | None, cache_dir: PathLike | None) -> tuple[Any, PathLike | None]:
-    """The source, and where to cache it. LitData reads a mounted one in place."""
-    if isinstance(path, str) and path.startswith("local:"):
-        return path.removeprefix("local:"), cache_dir
-    return path, cache_dir if isinstance(path, str) and _arguments.scheme(path) else None
+def own_arguments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `StreamingDataset`, with the peers' put under shmstream's names."""
+    refuse(**{name: given[name] and given[name] != defaults[name] for name in _REFUSED_BY_DATASET})
+    own = dict(given, drop_last="drop" if given["drop_last"] else None)
+    own["allow_pickle"] = given["allow_pickle"] or None
+    for alias, name in ALIASES.items():
+        if own[alias] is not None:
+            if own[name] not in (defaults[name], own[alias]):
+                raise ConfigError(f"{name}= and {alias}= say the same thing: pass one of them")
+            own[name] = own[alias]
+    is_local_a_cache = own["path"] is not None or own["remote"] is not None
+    if is_local_a_cache and len({own["local"], own["cache_dir"]} - {None}) > 1:
+        raise ConfigError("local= and cache_dir= say the same thing: pass one of them")
+    # LitData's way of asking for a mounted directory to be copied to the cache.
+    if isinstance(own["path"], str) and own["path"].startswith("local:"):
+        own["path"] = own["path"].removeprefix("local:")
+        own["local"] = own["local"] or own["cache_dir"]
+    if own["session_options"]:
+        own["storage_options"] = {**own["session_options"], **(own["storage_options"] or {})}
+    if own["subsample"] != 1:
+        if own["epoch_size"] is not None:
+            raise ConfigError("epoch_size= and subsample= say the same thing: pass one of them")
+        own["sampling_method"] = "fixed"
+    own["cache_limit"] = _arguments.byte_count("cache_limit", own["cache_limit"], 0)
+    return own
 
 
 def tokens(item_loader: Any) -> TokensLoader | None:
@@ -72,6 +121,8 @@ def tokens(item_loader: Any) -> TokensLoader | None:
 
 def transform(steps: Any) -> Callable[[Any], Any] | None:
     """One function, or a list of them."""
+    if callable(steps):
+        return steps  # type: ignore[no-any-return]
     listed = list(steps) if isinstance(steps, list | tuple) else [steps] * (steps is not None)
     if not all(map(callable, listed)):
         raise ConfigError(f"transform must be callable, not {steps!r}")

@@ -13,6 +13,8 @@ class StreamPlan(NamedTuple):
     offset: int
     shape: list[int]
     later_shape: list[int]
+    # Goes into the random choices for its images.
+    salt: int
 
 
 class OrderPlan(NamedTuple):

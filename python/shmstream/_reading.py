@@ -1,7 +1,8 @@
 """One pass as one process sees it: where it began, and how much of it the loop has taken."""
 
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shmstream import _dataloader, _native
 from shmstream._lightning import Progress
@@ -26,7 +27,7 @@ class Reading:
     """It holds no thread or shard, so it can outlive its pass."""
 
     def __init__(
-        self, order: Order, upcoming: Upcoming, start: Place, turns: Turns | None = None
+        self, order: Order, upcoming: Upcoming, start: Place, seed: int, turns: Turns | None = None
     ) -> None:
         self.order = order
         self.start = start
@@ -41,9 +42,18 @@ class Reading:
         self.turns = turns or Turns(0, 1, order.layout.batch_size)
         # Unless workers read it.
         self.meter: _native.Meter | None = None
+        # A `StreamingDataLoader`'s iterator, for as long as it has been asked for only one batch.
+        self.look: weakref.ref[Any] | None = None
+        # Whether the loop has reached its end, which behind an `__iter__` may come later.
+        self.has_loop_ended = False
+        # False if workers run a wrapper, whose batches say nothing of how many samples it took.
+        self.is_tallied = True
+        # How many more times workers have gone round the dataset for the batches that were taken.
+        self.later_rounds: Callable[[], int] = int
+        self._seed = seed
         self._origin = upcoming.origin
         self._skipped = 0 if start.within is None else self._convert(start.within)
-        self._check: Callable[[int], None] | None = None
+        self._checks: list[Callable[[int], None]] = []
 
     @property
     def steps(self) -> int:
@@ -58,22 +68,37 @@ class Reading:
     def is_counted(self) -> bool:
         return self.tally.samples >= self.counts_from or self.is_finished
 
-    def successor(self) -> Upcoming:
-        if self.order.settings.is_endless and self.blindness is None:
-            return Upcoming.resuming(self.place())
-        return Upcoming(self.start.position.epoch + 1, self._origin)
+    @property
+    def reach(self) -> tuple[int, int]:
+        """For comparing how far two passes have come."""
+        at = self.start.position
+        return at.epoch, at.sample_in_epoch + self.steps * self.order.layout.stride
 
-    def plan(self) -> Plan:
+    def count(self) -> None:
+        """Makes it count as its epoch, unless it has to be read to its end for that."""
+        if not self.order.settings.repeats_short_passes:
+            self.counts_from = min(self.counts_from, 1)
+
+    def successor(self) -> Upcoming:
+        is_endless = self.order.settings.is_endless
+        if is_endless and (self.is_tallied or not self.tally.samples):
+            return Upcoming.resuming(self._tallied_place())
+        epoch = self.start.position.epoch + self.later_rounds() + 1
+        return Upcoming(epoch, self._origin, is_lost=is_endless)
+
+    def plan(self, has_images: bool) -> Plan:
         order, at, (worker, workers, turn_len, rounds) = self.order, self.start.position, self.turns
         ranks, batch_size, tail, _ = order.layout
+        # Only images need them, and they cost a look at the data.
+        salts = order.source.salts(self._seed) if has_images else [0] * len(at.counts)
         following = None
         if not order.settings.is_endless:
-            following = order.plan(order.start_of(at.epoch + 1, at))
+            following = order.plan(order.start_of(at.epoch + 1, at), salts)
             # Workers go on taking turns where the last round ended, so none runs ahead or idle.
             worker = (worker - rounds * -(-order.layout.rank_len(at.left, 0) // turn_len)) % workers
         share = ranks.rank, ranks.world_size, ranks.local_ranks, batch_size
         return Plan(
-            order.plan(at), following, tail, *share, worker, workers, turn_len, self._skipped
+            order.plan(at, salts), following, tail, *share, worker, workers, turn_len, self._skipped
         )
 
     def place(self) -> Place:
@@ -83,6 +108,9 @@ class Reading:
             raise UsageError(
                 f"the dataset cannot tell how far it has been read, because {self.blindness}"
             )
+        return self._tallied_place()
+
+    def _tallied_place(self) -> Place:
         layout, at = self.order.layout, self.start.position
         samples, is_over = self.tally.samples, self.tally.is_over
         if self.progress is not None:
@@ -105,15 +133,15 @@ class Reading:
 
     def check_with(self, check: Callable[[int], None]) -> None:
         """Calls it at steps 1, 2, 4 and so on, and at the last that all ranks take."""
-        self._check = check
+        self._checks.append(check)
         self.tally.set_due(1)
 
     def on_due(self) -> None:
         batch_size, steps = self.order.layout.batch_size, self.steps
         last = -(-self._shortest_len() // batch_size)
         self.tally.set_due((min(2 * steps, last) - 1) * batch_size + 1 if steps < last else ENDLESS)
-        if self._check is not None:
-            self._check(steps)
+        for check in self._checks:
+            check(steps)
 
     def _shortest_len(self) -> int:
         layout = self.order.layout

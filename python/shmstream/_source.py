@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -108,6 +108,15 @@ class Source:
             )
             for stream, steps in enumerate(self.narrowings)
         ]
+
+    def salts(self, seed: int) -> list[int]:
+        """For each stream, a seed for augmentation that other data does not share."""
+        texts = (repr((seed, *each.values())).encode() for each in self.fingerprints)
+        return [int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) for text in texts]
+
+    def with_images(self, images: Any) -> "Source":
+        arrangement = self.shards.arrangement.with_images(images)
+        return replace(self, shards=replace(self.shards, arrangement=arrangement))
 
     def difference(self, others: Sequence[Fingerprint]) -> str | None:
         """How the data with those fingerprints differs from this."""

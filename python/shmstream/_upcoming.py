@@ -17,6 +17,8 @@ class Upcoming(NamedTuple):
     is_chosen: bool = False
     skipped_samples: int = 0
     skipped_steps: int = 0
+    # Whether it follows a pass over an endless dataset whose end the rank could not see.
+    is_lost: bool = False
 
     @classmethod
     def resuming(cls, place: Place) -> Self:
@@ -26,9 +28,22 @@ class Upcoming(NamedTuple):
     def skips(self) -> bool:
         return bool(self.skipped_samples or self.skipped_steps)
 
+    @property
+    def goes_on(self) -> bool:
+        """Whether the pass starts at the origin's place."""
+        origin = self.origin
+        return origin is not None and self.is_resuming and self.epoch == origin.position.epoch
+
     def place(self, order: Order) -> Place:
         origin = self.origin
-        if origin is None or not self.is_resuming or self.epoch != origin.position.epoch:
+        if origin is not None and origin.position.is_shuffled != order.settings.shuffle:
+            if self.goes_on:
+                raise CheckpointError(
+                    f"this epoch was begun with shuffle={origin.position.is_shuffled}: go on with "
+                    "that"
+                )
+            origin = None
+        if origin is None or not self.goes_on:
             at, within = order.start_of(self.epoch, origin.position if origin else None), None
         else:
             at, within, _ = origin

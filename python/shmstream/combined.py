@@ -2,19 +2,24 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from shmstream import _arguments, _peers
-from shmstream._arrangement import Arrangement
+from shmstream import _arguments, _peers, _subclasses
+from shmstream._arrangement import PLAIN, Request
+from shmstream._bad_samples import Limit
+from shmstream._opening import Contents
 from shmstream._passes import Passes
+from shmstream._settings import Settings
 from shmstream._shards import Shards
 from shmstream._source import Source
+from shmstream._view import View
 from shmstream._weights import apportion, share_out
 from shmstream.dataset import StreamingDataset
-from shmstream.errors import ConfigError
-from shmstream.subset import Subset
+from shmstream.errors import ConfigError, UsageError
+from shmstream.images import as_tensors
 
 _BATCHING_METHODS = {"stratified": "random", "per_stream": "device_per_stream"}
 _SHARED_SETTINGS = (
@@ -29,10 +34,10 @@ _SHARED_SETTINGS = (
 _SHARED_OPTIONS = ("sample_info", "shm_limit", "cache_limit", "arrangement")
 
 
-class CombinedStreamingDataset(Subset):
+class CombinedStreamingDataset(View):
     """One dataset with the streams of several, which must have the same settings.
 
-    Each keeps its columns, transform and overrides.
+    Each keeps its columns, transform, overrides and `max_bad_samples`.
 
     Args:
         datasets: The sources. They may be subsets or mixtures.
@@ -56,71 +61,133 @@ class CombinedStreamingDataset(Subset):
         _peers.refuse(force_override_state_dict=force_override_state_dict)
         datasets = list(datasets)
         _check_alike(datasets)
-        method = _arguments.choice("batching_method", batching_method, _BATCHING_METHODS)
+        method = _BATCHING_METHODS[
+            _arguments.choice("batching_method", batching_method, _BATCHING_METHODS)
+        ]
+        if other := {dataset.batching_method for dataset in datasets} - {"random", method}:
+            raise ConfigError(
+                f"a dataset has batching_method={min(other)!r}, but only the mixture's counts: "
+                "leave it out, and assign mixture.batching_method"
+            )
         settings = dataclasses.replace(
-            datasets[0]._settings,
+            datasets[0]._passes.settings,
             shuffle_seed=_arguments.integer("seed", seed, 0, _arguments.MAX_SEED),
-            batching_method=_BATCHING_METHODS[method],
+            batching_method=method,
             counts=_counts(datasets, weights, iterate_over_all),
         )
-        whole = _Joined(datasets)
-        self._become(whole, whole.source, settings, datasets[0]._passes.identity)
+        super().__init__(_Joined(datasets, settings))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_argument = name in ("datasets", "weights", "iterate_over_all")
+        if is_argument and not _subclasses.attributes_of(type(self)).has(name):
+            raise ConfigError(f"{name} is fixed when a mixture is built: build another")
+        super().__setattr__(name, value)
 
 
 class _Joined(StreamingDataset):
     """All the stored samples of the datasets' streams, each read as its own dataset would."""
 
-    def __init__(self, datasets: list[StreamingDataset]) -> None:
-        sources = [dataset._passes.source for dataset in datasets]
-        wholes = [each._whole if isinstance(each, Subset) else each for each in datasets]
+    def __init__(self, datasets: list[StreamingDataset], settings: Settings) -> None:
+        contents = [dataset._contents() for dataset in datasets]
+        sources = [each.source for each in contents]
+        self._parts = parts = _Parts([dataset._unwrapped() for dataset in datasets])
         first = sources[0].shards
-        is_native = all(
+        self._are_alike = all(
             getattr(source.shards, name) == getattr(first, name)
             for source in sources
             for name in ("columns", "structure", "keeps_encoded")
         )
-        self._is_native = is_native and not any(each._runs_python_per_sample() for each in wholes)
+        if not (is_native := self._is_native()):
+            _check_not_grouped(first)
         shards = dataclasses.replace(
             first,
             locations=[where for source in sources for where in source.shards.locations],
             stamps=[stamp for source in sources for stamp in source.shards.reader.stamps],
-            columns=first.columns if self._is_native else [],
-            arrangement=first.arrangement if self._is_native else _ragged_only(first),
-            structure=first.structure if self._is_native else None,
+            columns=first.columns if is_native else [],
+            arrangement=first.arrangement if is_native else PLAIN,
+            structure=first.structure if is_native else None,
             allow_unsafe_types=any(source.shards.allow_unsafe_types for source in sources),
         )
+        self._are_alike = is_native
         narrowings = [steps for source in sources for steps in source.narrowings]
-        self.source = Source(shards, narrowings, [n for source in sources for n in source.lengths])
-        self._skips, self._has_images = datasets[0]._skips, datasets[0]._has_images
-        self.streams = [stream for dataset in datasets for stream in dataset.streams]
-        self._parts = _Parts(wholes)
-        self.num_samples = self._parts.starts[-1]
+        source = Source(shards, narrowings, [n for source in sources for n in source.lengths])
+        limits = [
+            Limit(start + limit.first_id, limit.samples)
+            for start, each in zip(parts.starts, contents, strict=False)
+            for limit in each.limits
+        ]
+        streams = tuple(stream for each in contents for stream in each.streams)
+        self.num_samples = parts.starts[-1]
+        self._hold(Contents(streams, source, settings, contents[0].identity, limits))
 
     def get_item(self, sample_id: int, retry: int = 0) -> Any:
-        if self._is_native:
+        if self._bad_samples is None and self._is_native():
             return super().get_item(sample_id)
         part = bisect.bisect_right(self._parts.starts, sample_id) - 1
-        sample = self._parts.datasets[part][sample_id - self._parts.starts[part]]
+        dataset = self._parts.datasets[part]
+        sample = dataset[sample_id - self._parts.starts[part]]
+        images = dataset._passes.source.shards.arrangement.images
+        if images and isinstance(sample, dict) and self._runs_users_code():
+            sample = as_tensors(images, sample)
         # The part numbers its samples and streams from 0.
-        if self.source.shards.sample_info and isinstance(sample, dict) and "_id" in sample:
+        if self._passes.source.shards.sample_info and isinstance(sample, dict) and "_id" in sample:
             earlier = sum(len(dataset.streams) for dataset in self._parts.datasets[:part])
             sample |= {"_id": sample_id} | {
                 k: sample[k] + earlier for k in sample.keys() & {"_stream"}
             }
         return sample
 
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        for dataset in self._parts.datasets:
+            if dataset._overrides("set_epoch"):
+                dataset.set_epoch(epoch)
+
+    def _refusal(self, num_samples: int | None) -> dict[str, Any] | None:
+        for number, dataset in enumerate(self._parts.datasets):
+            if dataset._overrides("state_dict") and dataset._overrides("load_state_dict"):
+                raise UsageError(
+                    f"dataset {number} has a state of its own, which a mixture's would leave out: "
+                    "use one such dataset with streams="
+                )
+        return super()._refusal(num_samples)
+
+    def _is_native(self) -> bool:
+        """It is asked anew each time, because a part may be assigned a transform or images."""
+        return self._are_alike and self._parts.are_plain()
+
     def _overrides(self, name: str) -> bool:
-        return name == "get_item" and not self._is_native
+        if name == "set_epoch":
+            return any(dataset._overrides(name) for dataset in self._parts.datasets)
+        return name == "get_item" and not self._is_native()
+
+    def _read(self, *arguments: Any) -> Any:
+        if not self._is_native():
+            _check_not_grouped(self._passes.source.shards)
+        return super()._read(*arguments)
+
+    def _request(self) -> Request:
+        return functools.reduce(Request.joined, (part._request() for part in self._parts.datasets))
+
+    def _use_images(self, images: Any) -> None:
+        raise ConfigError("a mixture has no images of its own: assign those of its datasets")
+
+    def _assigned(self) -> list[Any]:
+        parts = self._parts.datasets
+        return [*super()._assigned(), *(each for part in parts for each in part._assigned())]
+
+    @property
+    def _has_images(self) -> bool:
+        return any(dataset._has_images for dataset in self._parts.datasets)
 
 
-def _ragged_only(shards: Shards) -> Arrangement:
+def _check_not_grouped(shards: Shards) -> None:
     """For a mixture whose parts read their own samples."""
     if shards.request.grouping:
         raise ConfigError(
             "with pack or max_tokens, the datasets need the same columns and no transform or "
             "override: use batch_transform on the loader"
         )
-    return Arrangement.of(shards.request.ragged, None, None, None, None)
 
 
 class _Parts:
@@ -129,6 +196,14 @@ class _Parts:
     def __init__(self, datasets: list[StreamingDataset]) -> None:
         self.datasets = datasets
         self.starts = list(itertools.accumulate((each.num_samples for each in datasets), initial=0))
+        self._images = [each._passes.source.shards.arrangement.images for each in datasets]
+
+    def are_plain(self) -> bool:
+        """Whether the core can give their samples, as they were when they were mixed."""
+        return not any(
+            each._runs_users_code() or each._passes.source.shards.arrangement.images != images
+            for each, images in zip(self.datasets, self._images, strict=True)
+        )
 
 
 def _check_alike(datasets: list[StreamingDataset]) -> None:
@@ -140,7 +215,7 @@ def _check_alike(datasets: list[StreamingDataset]) -> None:
     for number, dataset in enumerate(datasets):
         if dataset._overrides("__iter__"):
             raise ConfigError(f"dataset {number} overrides __iter__, which a mixture would bypass")
-        if dataset._settings.is_endless:
+        if dataset._passes.settings.is_endless:
             raise ConfigError(f"dataset {number} is endless: give each one a size")
         for name, value in _shared(dataset._passes).items():
             if value != first[name]:
@@ -160,7 +235,7 @@ def _counts(
     datasets: list[StreamingDataset], weights: Sequence[float] | None, iterate_over_all: bool | None
 ) -> list[int]:
     if weights is None:
-        return [count for dataset in datasets for count in dataset._settings.counts]
+        return [count for dataset in datasets for count in dataset._passes.settings.counts]
     if iterate_over_all:
         raise ConfigError(
             "with weights, not all of every dataset fits an epoch: omit iterate_over_all"
@@ -168,9 +243,13 @@ def _counts(
     shares = [_arguments.weight("a weight", weight) for weight in weights]
     if len(shares) != len(datasets):
         raise ConfigError(f"there are {len(shares)} weights for {len(datasets)} datasets")
-    sizes = [sum(dataset._settings.counts) for dataset in datasets]
+    sizes = [sum(dataset._passes.settings.counts) for dataset in datasets]
     pairs = zip(sizes, shares, strict=True)
     total = min((size * sum(shares) // share for size, share in pairs if share), default=0)
     totals = share_out(total, shares, [f"dataset {number}" for number in range(len(datasets))])
     parts = zip(datasets, totals, strict=True)
-    return [count for dataset, each in parts for count in apportion(each, dataset._settings.counts)]
+    return [
+        count
+        for dataset, each in parts
+        for count in apportion(each, dataset._passes.settings.counts)
+    ]

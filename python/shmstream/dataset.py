@@ -1,6 +1,7 @@
 """The dataset."""
 
-import functools
+import copy
+import inspect
 import math
 import random
 import warnings
@@ -20,45 +21,55 @@ from shmstream import (
     _native,
     _peers,
     _slurm,
+    _subclasses,
     _weights,
 )
-from shmstream._arguments import MAX_EPOCH, MAX_LANES, MAX_SEED, PathLike
-from shmstream._arrangement import Arrangement, Ragged, type_name
+from shmstream._arguments import MAX_EPOCH, PathLike
+from shmstream._arrangement import Ragged, Request
+from shmstream._bad_samples import BadSamples, Limit, Replacing
+from shmstream._dataloader import Loader
 from shmstream._delivery import Delivery
-from shmstream._files import Files
-from shmstream._identity import Identity
 from shmstream._inventory import Inventory
-from shmstream._order import Settings
+from shmstream._opening import Contents, open_contents
 from shmstream._passes import Passes
 from shmstream._plan import Plan
-from shmstream._position import BATCHING_METHODS
-from shmstream._shards import Shards
-from shmstream._skipping import Skips
-from shmstream._source import Source
-from shmstream.errors import ConfigError, EndlessError
-from shmstream.images import ImageChoice
-from shmstream.lengths import find_lengths
+from shmstream.errors import ConfigError, EndlessError, NoLengthError, UsageError
+from shmstream.images import ImageChoice, as_tensors
 from shmstream.ragged import Pack
-from shmstream.stream import Stream, streams_of
+from shmstream.stream import Stream
 from shmstream.tokens import TokensLoader
 
 OVERRIDABLE = ("__iter__", "__getitem__", "get_item")
-_DEFAULT_SEED = 9176
-_SHUFFLE_ALGOS = ("py1e", "py1br", "py1s", "py2s", "naive")
+_DECLARE = "If it yields one item for each sample, set iter_is_one_to_one = True in its class"
 
 
-def _setting(name: str) -> Any:
-    """An attribute that the dataset's passes see too."""
-    return property(
-        lambda self: getattr(self._settings, name),
-        lambda self, value: setattr(self._settings, name, value),
-    )
+class _Setting:
+    """An attribute that is a setting of the order. A subclass may assign it before `__init__`."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, dataset: "StreamingDataset | None", _owner: type) -> Any:
+        if dataset is None:
+            return self
+        if not hasattr(dataset, "_passes"):
+            return vars(dataset).get(self._name)
+        return getattr(dataset._passes.settings, self._name)
+
+    def __set__(self, dataset: "StreamingDataset", value: Any) -> None:
+        if hasattr(dataset, "_passes"):
+            dataset._passes.change(dataset._passes.settings.changed(**{self._name: value}))
+        else:
+            vars(dataset)[self._name] = value
 
 
 class StreamingDataset(Inventory, IterableDataset[Any]):
     """Stored samples as an `IterableDataset` that splits itself among ranks and workers.
 
     Subclasses may override `get_item` or `__getitem__`; every way of reading goes through them.
+
+    `transform`, `images` and the settings of the order can be assigned later, and count from the
+    next pass. Assigning any other argument raises.
 
     Args:
         path: A directory, file, glob or brace pattern, or its URL.
@@ -122,20 +133,27 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     internals have no effect, and the rest raise if they are set.
     """
 
-    batch_size: int | None = _setting("batch_size")
-    shuffle: bool = _setting("shuffle")
-    shuffle_seed: int = _setting("shuffle_seed")
-    shuffle_algo: str = _setting("shuffle_algo")
-    shuffle_block_size: int | None = _setting("shuffle_block_size")
-    num_canonical_nodes: int | None = _setting("num_canonical_nodes")
-    sampling_method: str = _setting("sampling_method")
-    batching_method: str = _setting("batching_method")
-    tail: str = _setting("tail")
-    # Private, because subclasses written for MosaicML apply a `transform` of their own.
-    __given_transform: Callable[[Any], Any] | None = None
-    _skips: Skips | None = None
+    batch_size = _Setting()
+    shuffle = _Setting()
+    shuffle_seed = _Setting()
+    shuffle_algo = _Setting()
+    shuffle_block_size = _Setting()
+    num_canonical_nodes = _Setting()
+    sampling_method = _Setting()
+    batching_method = _Setting()
+    tail = _Setting()
+
+    # Set by a subclass whose `__iter__` yields one item for each sample, and holds none back.
+    iter_is_one_to_one = False
+
+    streams: tuple[Stream, ...]
+    num_samples: int
+    transform: Any
+
+    # The argument. A subclass may apply the attribute `transform` by itself.
+    __given_transform: Any = None
+    _bad_samples: BadSamples | None
     _keeps_encoded = False
-    _has_images = False
 
     def __init__(
         self,
@@ -153,7 +171,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         batching_method: str = "random",
         batch_size: int | None = None,
         shuffle: bool = False,
-        shuffle_seed: int = _DEFAULT_SEED,
+        shuffle_seed: int = 9176,
         shuffle_algo: str = "py1e",
         shuffle_block_size: int | None = None,
         num_canonical_nodes: int | None = None,
@@ -205,110 +223,17 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         index_path: None = None,
         force_override_state_dict: bool = False,
     ) -> None:
-        _peers.refuse(
-            stream_name=stream_name != "stream",
-            stream_config=stream_config,
-            serializers=serializers,
-            encryption=encryption,
-            index_path=index_path,
-            force_override_state_dict=force_override_state_dict,
-        )
-        path = _peers.either("path", path, None, "input_dir", input_dir)
-        path, cache_dir = _peers.input_dir(path, cache_dir)
-        local = _peers.either("local", local, None, "cache_dir", cache_dir)
-        shuffle_seed = _peers.either("shuffle_seed", shuffle_seed, _DEFAULT_SEED, "seed", seed)
-        cache_limit = _peers.either(
-            "cache_limit", cache_limit, None, "max_cache_size", max_cache_size
-        )
-        tail = _peers.either("tail", tail, "pad", "drop_last", "drop" if drop_last else None)
-        allow_unsafe_types = allow_unsafe_types or allow_pickle
-        if session_options:
-            storage_options = {**session_options, **(storage_options or {})}
-        if subsample != 1:
-            _peers.either("epoch_size", epoch_size, None, "subsample", subsample)
-            sampling_method = "fixed"
-        # Subclasses written for MosaicML read these back. One may also have its own.
-        stated = {
-            "keep_zip": keep_zip,
-            "predownload": predownload,
-            "sampling_granularity": sampling_granularity,
-            "partition_algo": partition_algo,
-            "replication": replication,
-            "cache_limit": _arguments.byte_count("cache_limit", cache_limit, 0),
-            "allow_unsafe_types": allow_unsafe_types,
-        }
-        vars(self).update(
-            {k: v for k, v in stated.items() if k not in vars(self) and not hasattr(type(self), k)}
-        )
-
-        self.streams = streams_of(path, streams, remote, local)
-        self.batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
-        self.shuffle = shuffle
-        self.shuffle_seed = _arguments.integer("shuffle_seed", shuffle_seed, 0, MAX_SEED)
-        self.shuffle_algo = _arguments.choice("shuffle_algo", shuffle_algo, _SHUFFLE_ALGOS)
-        self.shuffle_block_size = _arguments.optional_integer(
-            "shuffle_block_size", shuffle_block_size, 1, 2**64 - 1
-        )
-        self.num_canonical_nodes = _arguments.optional_integer(
-            "num_canonical_nodes", num_canonical_nodes, 1, MAX_LANES
-        )
-        self.tail = _arguments.choice("tail", tail, ("pad", "drop", "exact"))
-        self.sampling_method = _arguments.choice(
-            "sampling_method", sampling_method, ("balanced", "fixed")
-        )
-        self.batching_method = _arguments.choice(
-            "batching_method", batching_method, BATCHING_METHODS
-        )
-        epoch_size = _weights.parse_epoch_size(epoch_size)
-        if epoch_size == _weights.ENDLESS and sampling_method == "fixed":
-            raise ConfigError(
-                "an endless dataset has no epochs for sampling_method='fixed' to repeat"
-            )
+        given = _peers.own_arguments(locals(), KEYWORDS)
         self.__given_transform = _peers.transform(transform)
-        if _arguments.integer("max_bad_samples", max_bad_samples, 0, _weights.ENDLESS):
-            self._skips = Skips(max_bad_samples)
-        arrangement = Arrangement.of(ragged, dtypes, pack, max_tokens, length_column, images)
-        self._has_images = bool(arrangement.images)
-        self._settings.is_batched = max_tokens is not None
-        tokens = _peers.tokens(item_loader) or TokensLoader()
-        files = Files(
-            format=format,
-            block_size=tokens.block_size,
-            dtype=None if tokens.dtype is None else type_name(tokens.dtype),
-            decodes=bool(decode),
-            validate_hash=validate_hash,
-            is_tolerant=self._skips is not None,
-        )
-        shards = Shards(
-            [
-                stream._locate(split, storage_options, download_retry, download_timeout, files)
-                for stream in self.streams
-            ],
-            _arguments.columns(columns),
-            allow_unsafe_types,
-            bool(sample_info),
-            _arguments.byte_count("shm_limit", shm_limit, 0),
-            _arguments.byte_count("cache_limit", cache_limit, 0),
-            arrangement,
-            self.streams[0]._structure,
-            keeps_encoded=self._keeps_encoded or not decode,
-        )
-        if not self._runs_python_per_sample():
-            shards.request.check_all_stored()
-        lengths = []
-        if (grouping := shards.request.grouping) is not None:
-            if self._reads_by_id():
-                raise ConfigError(
-                    "pack and max_tokens need every stored sample as it is, so they rule out "
-                    "max_bad_samples and an override of get_item or __getitem__: use a transform"
-                )
-            lengths = [find_lengths(shards, n, grouping.column) for n in range(len(self.streams))]
-        source = Source(shards, [[] for _ in self.streams], lengths)
-        self.num_samples: int = sum(source.sizes)
-        counts = _weights.count_samples(self.streams, source.names, source.item_counts, epoch_size)
-        self._settings.counts = _peers.subsampled(counts, subsample)
-        identity = Identity.of(rank, world_size, process_group, replication, job_id)
-        self._passes = Passes(source, self._settings, identity)
+        if transform is not None and not _subclasses.applies_transform(type(self)):
+            vars(self)["transform"] = self.__given_transform
+        for name in _peers.READ_BACK:
+            if not hasattr(type(self), name):
+                vars(self).setdefault(name, given[name])
+        vars(self)["_bad_samples"] = None
+        needs = self._runs_users_code(), self._reads_by_id(), self._keeps_encoded
+        self._hold(open_contents(given, *needs))
+        vars(self)["num_samples"] = sum(self._passes.source.sizes)
         # Here, because such a job hangs before it reads any data.
         if mismatch := _slurm.gpu_mismatch():
             warnings.warn(mismatch, stacklevel=2)
@@ -335,18 +260,22 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
         return cls(streams=[build(fn, name, persist, options)], **options)
 
-    # Made on first use, because a subclass may set an attribute before it calls `__init__`.
-    @functools.cached_property
-    def _settings(self) -> Settings:
-        return Settings()
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Applies or refuses an argument's name, unless a subclass has its own use for it."""
+        is_argument = name in _FIXED and "_passes" in vars(self) and not hasattr(type(self), name)
+        if is_argument and not _subclasses.attributes_of(type(self)).has(name):
+            if name != "images":
+                own = _peers.ALIASES.get(name, name)
+                remedy = "build another dataset" if own in _FIXED else f"assign {own}"
+                raise ConfigError(f"{name} is fixed when a dataset is built: {remedy}")
+            self._use_images(value)
+        super().__setattr__(name, value)
 
-    @property
-    def __transform(self) -> Callable[[Any], Any] | None:
-        """LitData applies a subclass's own. One that overrides the reading may do that itself."""
-        own = None if self.__given_transform else getattr(self, "transform", None)
-        if not callable(own) or any(map(self._overrides, OVERRIDABLE)):
-            return self.__given_transform
-        return own  # type: ignore[no-any-return]
+    def __copy__(self) -> Self:
+        """With settings and a place of its own."""
+        same = object.__new__(type(self))
+        vars(same).update(vars(self), _passes=copy.copy(self._passes))
+        return same
 
     @property
     def size(self) -> int:
@@ -356,12 +285,12 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     @property
     def epoch_size(self) -> float:
         """The number of samples in an epoch, on all ranks together."""
-        return math.inf if self._settings.is_endless else sum(self._settings.counts)
+        return math.inf if self._passes.settings.is_endless else sum(self._passes.settings.counts)
 
     @property
     def bad_samples(self) -> list[int]:
         """The ids that this rank has replaced so far, under `max_bad_samples`."""
-        return self._skips.ids if self._skips else []
+        return self._bad_samples.ids if self._bad_samples else []
 
     @property
     def next_epoch(self) -> int:
@@ -385,12 +314,14 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
             num_samples: What all ranks together have taken, if the caller counts that itself.
             from_beginning: Whether that count began with the epoch, and not with this pass.
         """
+        if refusal := self._refusal(num_samples):
+            return refusal
         if num_samples is None:
-            return self._state(None)
-        num_samples = _arguments.integer("num_samples", num_samples, 0, _weights.ENDLESS)
-        return _checkpoint.encode(
-            self._passes.place_after(num_samples, from_beginning), self._passes.source
-        )
+            place = self._passes.place(_dataloader.own_loader(self._passes))
+        else:
+            num_samples = _arguments.integer("num_samples", num_samples, 0, _weights.ENDLESS)
+            place = self._passes.place_after(num_samples, from_beginning)
+        return _checkpoint.encode(place, self._passes.source)
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next pass go on from that state, on any ranks, workers and batch size."""
@@ -411,12 +342,16 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
     def collate(self, samples: Sequence[Any]) -> Any:
         """A `collate_fn` for PyTorch's `DataLoader` that heeds `ragged` and `pack`."""
-        return _collate.collate(samples, self._passes.source.shards.request)
+        return self._collated(samples)
 
     def __len__(self) -> int:
         """The number of samples that this rank reads in a whole epoch."""
-        if self._settings.is_endless:
+        if self._passes.settings.is_endless:
             raise EndlessError("an endless dataset has no length")
+        if self._may_change_count() and not self._overrides("__len__"):
+            raise NoLengthError(
+                f"the dataset overrides __iter__, so its length is not known. {_DECLARE}."
+            )
         order = self._passes.order(_dataloader.measuring_loader(), is_reading=False)
         return order.layout.rank_len(order.start_of(0).length, order.layout.ranks.rank)
 
@@ -428,10 +363,15 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
         `retry` is MosaicML's, and has no effect.
         """
-        key = (_iterators.KEY.get() or random.getrandbits(64)) if self._has_images else 0
-        sample = self._passes.joined_reader().get(sample_id, _iterators.IS_PADDING.get(), key)
-        restore = self._passes.source.shards.restore_sample
-        return sample if restore is None else restore(sample)
+        passes, is_padding = self._passes, _iterators.IS_PADDING.get()
+        shards = passes.source.shards
+        if images := shards.arrangement.images:
+            key = _iterators.KEY.get() or random.getrandbits(64)
+            sample = passes.joined_reader().get(sample_id, is_padding, key)
+            sample = as_tensors(images, sample) if self._runs_users_code() else sample
+        else:
+            sample = passes.joined_reader().get(sample_id, is_padding)
+        return sample if (restore := shards.restore_sample) is None else restore(sample)
 
     def __getitem__(self, at: Any) -> Any:
         """One sample, transformed. A slice, list or array of ids gives a list."""
@@ -440,53 +380,115 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         # Not through `self[...]`: an override would see each sample, and then the list.
         return _iterators.by_ids(self._transformed, at, self.num_samples)
 
-    def _transformed(self, sample_id: int) -> Any:
-        sample = self.get_item(sample_id)
-        # With `pack`, the transform is one of rows.
-        if (transform := self.__transform) is None or self._passes.source.shards.arrangement.pack:
-            return sample
-        return transform(sample)
-
     def __iter__(self) -> Iterator[Any]:
         try:
-            return (
-                self._batches(None, None, None, None)
-                if self._settings.is_batched
-                else self._samples()
-            )
+            if self._passes.settings.is_batched:
+                return self._batches(None, None, None, None)
+            return self._samples(None)
         except Exception as error:
             # Raising here would kill a persistent worker, or make Lightning hide the message.
             if get_worker_info() is None and _lightning.training() is None:
                 raise
             return _iterators.Failing(error)
 
+    def _hold(self, contents: Contents) -> None:
+        """Makes these the dataset's samples and order, from epoch 0."""
+        vars(self).update(
+            streams=contents.streams,
+            _passes=Passes(contents.source, contents.settings, contents.identity),
+            _bad_samples=BadSamples.allowing(contents.limits),
+        )
+
+    def _contents(self) -> Contents:
+        passes = self._passes
+        limits = self._bad_samples.limits if self._bad_samples else [Limit(0, 0)]
+        return Contents(self.streams, passes.source, passes.settings, passes.identity, [*limits])
+
+    def _unwrapped(self) -> "StreamingDataset":
+        """The dataset that goes by the original ids."""
+        return self
+
+    def _use_images(self, images: Any) -> None:
+        self._passes.source = self._passes.source.with_images(images)
+
+    def _assigned(self) -> list[Any]:
+        """What can be assigned and is not sent to workers that are already running."""
+        return [vars(self).get("transform"), self._passes.source]
+
+    @property
+    def _has_images(self) -> bool:
+        return bool(self._passes.source.shards.arrangement.images)
+
+    def _transform(self) -> Callable[[Any], Any] | None:
+        """The argument or the attribute, unless a subclass applies the attribute by itself."""
+        given, assigned = self.__given_transform, getattr(self, "transform", None)
+        if assigned is given:
+            return given  # type: ignore[no-any-return]
+        is_overridden = any(map(self._overrides, OVERRIDABLE))
+        if _subclasses.applies_transform(type(self)):
+            is_own = given is not None or is_overridden or not callable(assigned)
+            return given if is_own else assigned  # type: ignore[no-any-return]
+        is_stored = "transform" in _subclasses.attributes_of(type(self)).written
+        if is_stored and is_overridden and given is None:
+            raise ConfigError(
+                f"{type(self).__name__} keeps a transform that none of its methods applies: pass "
+                "it to super().__init__(transform=...), or give the attribute another name"
+            )
+        return _peers.transform(assigned)
+
+    def _transformed(self, sample_id: int) -> Any:
+        sample = self.get_item(sample_id)
+        # With `pack`, the transform is one of rows.
+        if (transform := self._transform()) is None or self._passes.source.shards.arrangement.pack:
+            return sample
+        return transform(sample)
+
     def _overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(StreamingDataset, name)
 
+    def _may_change_count(self) -> bool:
+        return self._overrides("__iter__") and not self.iter_is_one_to_one
+
     def _reads_by_id(self) -> bool:
-        return bool(self._skips) or self._overrides("__getitem__") or self._overrides("get_item")
+        return bool(self._bad_samples) or any(map(self._overrides, ("__getitem__", "get_item")))
+
+    def _runs_users_code(self) -> bool:
+        return any(map(self._overrides, OVERRIDABLE)) or self._transform() is not None
 
     def _runs_python_per_sample(self) -> bool:
-        return self.__transform is not None or self._reads_by_id() or self._overrides("__iter__")
+        return bool(self._bad_samples) or self._runs_users_code()
 
-    def _samples(self) -> Iterator[Any]:
-        if self._reads_by_id():
-            fetch, ids = _iterators.fetcher(self.__getitem__), self._read(_native.Reader.read_ids)
-            fetch = _iterators.keyed(fetch, ids.last_key) if self._has_images else fetch
-            return self._skips.fetched(fetch, ids) if self._skips else _iterators.Mapped(fetch, ids)
-        opened = self._read(_native.Reader.read_samples)
-        samples: Iterator[Any] = opened
-        for step in self._steps():
-            samples = _iterators.Mapped(step, samples, opened.last_id)
-        return samples
+    def _samples(self, loader: Loader | None) -> Iterator[Any]:
+        if not self._reads_by_id():
+            opened = self._read(_native.Reader.read_samples, loader)
+            samples: Iterator[Any] = opened
+            for step in self._steps():
+                samples = _iterators.Mapped(step, samples, opened.last_id)
+            return samples
+        plans = []
+
+        def read_ids(reader: _native.Reader, plan: Plan) -> _native.Pass:
+            plans.append((reader, plan))
+            return reader.read_ids(plan)
+
+        fetch, ids = _iterators.fetcher(self.__getitem__), self._read(read_ids, loader)
+        fetch = _iterators.keyed(fetch, ids.last_key) if self._has_images else fetch
+        if self._bad_samples is None:
+            return _iterators.Mapped(fetch, ids)
+        replacements, streams = _native.Replacements(*plans[0]), len(self._passes.source.sizes)
+        return Replacing(self._bad_samples, fetch, ids, replacements, streams)
 
     def _steps(self) -> list[Callable[[Any], Any]]:
-        steps = self._passes.source.shards.restore_sample, self.__transform
+        """What Python does to each sample that the core gives."""
+        shards = self._passes.source.shards
+        steps = [shards.restore_sample, self._transform()]
+        if (images := shards.arrangement.images) and self._runs_users_code():
+            steps.insert(0, lambda sample: as_tensors(images, sample))
         return [step for step in steps if step is not None]
 
     def _batches(
         self,
-        loader: _dataloader.Loader | None,
+        loader: Loader | None,
         collate_fn: Callable[[list[Any]], Any] | None,
         depth: int | None,
         delivery: Delivery | None,
@@ -496,7 +498,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         A `delivery` is only for batches that no Python code touches.
         """
         drop_last = loader is not None and loader.drop_last
-        if collate_fn is None and self.__transform is None:
+        if collate_fn is None and self._transform() is None:
             empty = delivery.empty if delivery else None
             opened = self._read(lambda r, p: r.read_batches(p, drop_last, depth, empty), loader)
             batches = delivery.of(opened) if delivery else opened
@@ -511,27 +513,63 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
                         samples[row] = step(sample)
                     except Exception as error:
                         _iterators.blame(error, lists.last_id(row))
-            return collate_fn(samples) if collate_fn else StreamingDataset.collate(self, samples)
+            return (collate_fn or self._collated)(samples)
 
         return _iterators.Mapped(finish, lists)
 
-    def _state(self, loader: _dataloader.Loader | None) -> dict[str, Any]:
-        reading = self._passes.current()
-        if reading is not None and reading.blindness and _lightning.is_saving():
+    def _collated(self, samples: Sequence[Any]) -> Any:
+        """`collate`, whatever a subclass has made of that name."""
+        return _collate.collate(samples, self._request(), self._runs_users_code)
+
+    def _request(self) -> Request:
+        return self._passes.source.shards.request
+
+    def _refusal(self, num_samples: int | None) -> dict[str, Any] | None:
+        """If the place is not known, raises, or gives a state that raises when it is loaded."""
+        reading, is_automatic = self._passes.current(), _lightning.is_saving()
+        if reading is None:
+            return None
+        if reading.blindness and is_automatic:
             return _checkpoint.encode_refusal(reading.blindness)
-        return _checkpoint.encode(self._passes.place(loader), self._passes.source)
+        has_own_state = self._overrides("state_dict") and self._overrides("load_state_dict")
+        is_between_passes = reading.has_loop_ended or not reading.tally.samples
+        if not self._may_change_count() or has_own_state or (is_between_passes and not num_samples):
+            return None
+        reason = (
+            f"the dataset overrides __iter__, which may hold samples back. {_DECLARE}. Otherwise "
+            "override state_dict and load_state_dict, to add what it holds"
+        )
+        # torchdata asks for states whether or not its user will save them.
+        if is_automatic or _dataloader.is_saving() or get_worker_info():
+            return _checkpoint.encode_refusal(reason)
+        raise UsageError(f"the place in this pass is not known, because {reason}")
 
     def _read(
-        self,
-        read: Callable[[_native.Reader, Plan], _native.Pass],
-        loader: _dataloader.Loader | None = None,
+        self, read: Callable[[_native.Reader, Plan], _native.Pass], loader: Loader | None = None
     ) -> _native.Pass:
         """Starts this process's part of the next pass."""
         passes = self._passes
         reading = passes.begin(loader)
         _accelerate.check_not_split_again(reading.order.layout.ranks.world_size)
-        opened = read(passes.source.shards.join(passes.job()), reading.plan())
+        opened = read(passes.source.shards.join(passes.job()), reading.plan(self._has_images))
         opened.follow(reading.tally, reading.on_due)
         reading.meter = opened.meter
         passes.watch(opened, reading)
         return opened
+
+
+# Each argument's default.
+KEYWORDS = {p.name: p.default for p in inspect.signature(StreamingDataset).parameters.values()}
+_FIXED = {name for name in KEYWORDS if not hasattr(StreamingDataset, name)}
+_FIXED = (_FIXED | {"num_samples"}) - {"transform", *_peers.DATASET_TUNING}
+
+
+def state_of(
+    dataset: StreamingDataset, num_samples: int | None = None, from_beginning: bool = False
+) -> dict[str, Any]:
+    """Calls `state_dict`. An override may take no arguments, or need MosaicML's two."""
+    parameters = inspect.signature(dataset.state_dict).parameters.values()
+    needs_them = any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+    if num_samples is None and not needs_them:
+        return dataset.state_dict()
+    return dataset.state_dict(num_samples, from_beginning)

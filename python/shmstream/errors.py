@@ -29,7 +29,11 @@ class DisagreementError(ShmStreamError, RuntimeError):
     """Ranks that split an epoch among them differ in their data, settings or place."""
 
 
-class EndlessError(ShmStreamError, TypeError):
+class NoLengthError(ShmStreamError, TypeError):
+    """The length of a dataset cannot be known."""
+
+
+class EndlessError(NoLengthError):
     """An endless dataset has no length."""
 
 

@@ -1,10 +1,12 @@
 """What the Rust threads do with a column of image files, and normalising the result."""
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from shmstream import _arguments
@@ -110,12 +112,32 @@ class Normalize:
 
     def __call__(self, batch: Any) -> Any:
         images = batch if self._column is None else batch[self._column]
+        if images.dtype != torch.uint8:
+            raise ConfigError(
+                f"Normalize takes uint8 images, not {images.dtype} ones, whose range it cannot "
+                "know: leave the images as bytes, or use torchvision's Normalize"
+            )
+        if images.ndim < 3 or len(self._terms[0]) not in (1, images.shape[-3]):
+            raise ConfigError(
+                f"Normalize takes images of ({len(self._terms[0])}, height, width), one channel "
+                f"for each mean, but these have the shape {tuple(images.shape)}"
+            )
         self._terms = self._terms.to(images.device)
         normal = torch.addcmul(self._terms[0], images, self._terms[1]).to(self._dtype)
         if self._column is None:
             return normal
         batch[self._column] = normal
         return batch
+
+
+def as_tensors(columns: Iterable[str], sample: dict[str, Any]) -> dict[str, Any]:
+    """For a user's code. torchvision's transforms would pass over a NumPy array in silence."""
+    # They also pass over all of a sample's tensors but the first, unless those are marked.
+    marked = getattr(sys.modules.get("torchvision.tv_tensors"), "Image", torch.as_tensor)
+    for name in sample.keys() & columns:
+        if isinstance(sample[name], np.ndarray):
+            sample[name] = marked(torch.from_numpy(sample[name]))
+    return sample
 
 
 def operations(images: Mapping[str, ImageChoice] | None) -> dict[str, Operation]:

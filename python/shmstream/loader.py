@@ -1,23 +1,26 @@
 """The loader."""
 
+import functools
+import itertools
 import multiprocessing
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import MethodType
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils.data import DataLoader, default_collate, default_convert
 
-from shmstream import _arguments, _dataloader, _iterators, _lightning, _peers
+from shmstream import _arguments, _dataloader, _handover, _iterators, _lightning, _peers
+from shmstream._dataloader import Call
 from shmstream._delivery import Delivery
 from shmstream._reading import Reading
 from shmstream._stats import Clock, Stats
 from shmstream._weights import ENDLESS
 from shmstream._workers.pool import Batches, Pool
 from shmstream._workers.worker import Task
-from shmstream.dataset import OVERRIDABLE, StreamingDataset
+from shmstream.dataset import OVERRIDABLE, StreamingDataset, state_of
 from shmstream.errors import ConfigError
 
 _MAX_DEPTH = 4096
@@ -42,12 +45,12 @@ class StreamingDataLoader:
     worker processes run it, and hand their batches over in shared memory.
 
     A pass takes its epoch at its first batch, and counts as that epoch from its second. A bare
-    `iter()` or a look at one batch therefore changes nothing.
+    `iter()` or one look at a batch therefore changes nothing. Further looks in a row move on.
 
     Args:
         dataset: What to read.
         batch_size: By default the dataset's, or else 1. `None` gives single samples.
-        shuffle: If true, it turns the dataset's shuffle on.
+        shuffle: If true, this loader's passes are shuffled. If false, the dataset must not be.
         prefetch_factor: How many batches to keep ready. By default it suits their size.
         batch_transform: Applied to each finished batch.
         pin_memory: Whether batches are gathered in pinned memory, if there is a GPU.
@@ -62,6 +65,16 @@ class StreamingDataLoader:
     collate_fn: Callable[[Any], Any] = _shared_with_stock("collate_fn")
     pin_memory: bool = _shared_with_stock("pin_memory")
     drop_last: bool = _shared_with_stock("drop_last")
+    timeout: float = _shared_with_stock("timeout")
+    worker_init_fn: Callable[[int], None] | None = _shared_with_stock("worker_init_fn")
+    multiprocessing_context: Any = _shared_with_stock("multiprocessing_context")
+    generator: torch.Generator | None = _shared_with_stock("generator")
+    persistent_workers: bool = _shared_with_stock("persistent_workers")
+
+    shuffle: bool | None
+    prefetch_factor: int | None
+    batch_transform: Callable[[Any], Any] | None
+    device_transform: Callable[[Any], Any] | None
 
     def __init__(
         self,
@@ -86,37 +99,38 @@ class StreamingDataLoader:
                 f"StreamingDataLoader reads a StreamingDataset, not {type(dataset).__name__}: "
                 "use torch's DataLoader for a wrapped dataset"
             )
-        if sampler is not None or batch_sampler is not None:
-            raise ConfigError("the dataset decides the order: pass shuffle=True, and no sampler")
-        if shuffle:
-            dataset.shuffle = True
+        _no_sampler("sampler", sampler)
+        _no_sampler("batch_sampler", batch_sampler)
         options = {name: options[name] for name in options.keys() - _peers.LOADER_TUNING}
         if batch_size is ...:  # type: ignore[comparison-overlap]
-            batch_size = None if dataset._settings.is_batched else dataset.batch_size or 1
+            batch_size = None if dataset._passes.settings.is_batched else dataset.batch_size or 1
         batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
-        dataset._settings.batch_size_under(batch_size)
-        self._depth = _arguments.optional_integer("prefetch_factor", prefetch_factor, 1, _MAX_DEPTH)
-        for name, transform in [("batch", batch_transform), ("device", device_transform)]:
-            if transform is not None and not callable(transform):
-                raise ConfigError(f"{name}_transform must be callable, not {transform!r}")
+        dataset._passes.settings.batch_size_under(batch_size)
+        self.prefetch_factor = prefetch_factor
         self.batch_transform = batch_transform
         self.device_transform = device_transform
-        self.device = _device(device)
+        self.device: Any = device
         self._clock: Clock | None = None
         self._pool: Pool | None = None
+        self._pool_was_given: list[Any] = []
         try:
             self._stock = DataLoader(
                 dataset,
                 batch_size,
-                num_workers=_arguments.integer("num_workers", num_workers, 0),
+                num_workers=_CHECKS["num_workers"]("num_workers", num_workers),
                 collate_fn=collate_fn,
                 pin_memory=pin_memory,
                 drop_last=bool(drop_last),
-                prefetch_factor=self._depth if num_workers else None,
+                prefetch_factor=self.prefetch_factor if num_workers else None,
                 **options,
             )
         except ValueError as error:
             raise ConfigError(str(error)) from error
+        self.shuffle = shuffle
+        dataset._passes.loader_shuffles = self._description().shuffles
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _CHECKS[name](name, value) if name in _CHECKS else value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -125,7 +139,7 @@ class StreamingDataLoader:
         return DataLoader if is_composer else type(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_clock": None}
+        return vars(self) | {"_pool": None, "_pool_was_given": [], "_clock": None}
 
     def stats(self) -> Stats:
         """How fast the latest pass has gone in this process, and which stage limits it."""
@@ -144,11 +158,11 @@ class StreamingDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the training loop is, as plain data that is the same on every rank."""
-        return self.dataset._state(self._description())
+        return _dataloader.calling(Call(self._description()), state_of, self.dataset)
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next pass go on from that state, on any ranks, workers and batch size."""
-        self.dataset.load_state_dict(obj)
+        _dataloader.calling(Call(self._description()), self.dataset.load_state_dict, obj)
 
     def skip(self, batches: int) -> Self:
         """Makes the next pass start this many batches later. Reads none."""
@@ -166,14 +180,21 @@ class StreamingDataLoader:
         return _Pass(self)
 
     def _description(self) -> _dataloader.Loader:
-        return _dataloader.Loader(self.dataset, self.batch_size, self.drop_last)
+        if self.shuffle is not None and not self.shuffle and self.dataset.shuffle:
+            raise ConfigError(
+                "the loader has shuffle=False but its dataset has shuffle=True: omit one of them"
+            )
+        seed = 0 if self.generator is None else self.generator.initial_seed()
+        return _dataloader.Loader(
+            self.dataset, self.batch_size, self.drop_last, shuffles=bool(self.shuffle), seed=seed
+        )
 
     def _recipe(self) -> "_Recipe":
         stock = default_convert if self.batch_size is None else default_collate
-        is_own = self.collate_fn == MethodType(StreamingDataset.collate, self.dataset)
+        is_own = self.collate_fn == self.dataset.collate and not self.dataset._overrides("collate")
         collate_fn = None if self.collate_fn is stock or is_own else self.collate_fn
-        transform, generator = self.batch_transform, self._stock.generator
-        return _Recipe(self._description(), collate_fn, transform, self._depth, generator)
+        transform, generator = self.batch_transform, self.generator
+        return _Recipe(self._description(), collate_fn, transform, self.prefetch_factor, generator)
 
     def _start(self) -> tuple[Iterator[Any], list[int] | None]:
         """The batches, and the count of the bytes that workers send."""
@@ -181,7 +202,7 @@ class StreamingDataLoader:
         batches: Iterator[Any]
         if recipe.why_not_native is None and not recipe.batch_transform:
             delivery = Delivery.choose(self.pin_memory, self.device)
-            batches = self.dataset._batches(recipe.loader, None, self._depth, delivery)
+            batches = self.dataset._batches(recipe.loader, None, self.prefetch_factor, delivery)
         else:
             if self.num_workers:
                 batches = self._start_workers(recipe._replace(depth=None, generator=None))
@@ -195,25 +216,59 @@ class StreamingDataLoader:
         return _iterators.Mapped(transform, batches) if transform else batches, received
 
     def _start_workers(self, recipe: "_Recipe") -> Batches:
-        stock, pool = self._stock, self._pool
+        loader, pool = recipe.loader._replace(workers=self.num_workers), self._pool
+        depth = min(self.prefetch_factor or _WORKER_DEPTH, _MAX_WORKER_DEPTH)
+        init, context = self.worker_init_fn, self.multiprocessing_context
+        given = [
+            *loader,
+            *recipe[1:],
+            depth,
+            init,
+            context,
+            self.timeout,
+            *self.dataset._assigned(),
+        ]
+        if pool is not None and not _handover.are_same(self._pool_was_given, given):
+            pool.stop()
         if pool is None or not pool.is_usable:
-            seed = 0 if stock.generator is None else stock.generator.initial_seed()
-            depth, init = min(self._depth or _WORKER_DEPTH, _MAX_WORKER_DEPTH), stock.worker_init_fn
+            seed = hash(tuple(self.dataset._passes.source.salts(loader.seed)))
             task = Task(self.dataset, recipe.batches, self.num_workers, depth, init, seed)
-            context = stock.multiprocessing_context or multiprocessing.get_context()
-            loader = recipe.loader._replace(workers=self.num_workers)
-            pool = Pool(loader, task, context, stock.timeout)
-            self._pool = pool if stock.persistent_workers else None
-        return pool.begin(is_last=not stock.persistent_workers)
+            pool = Pool(loader, task, context or multiprocessing.get_context(), self.timeout)
+            self._pool, self._pool_was_given = (
+                (pool, given) if self.persistent_workers else (None, [])
+            )
+        return pool.begin(is_last=not self.persistent_workers)
 
 
-def _device(device: torch.device | str | int | None) -> torch.device | None:
+def _device(_name: str, device: torch.device | str | int | None) -> torch.device | None:
     try:
         if device is None:
             return None
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f"device={device!r} is not one of PyTorch's: {error}") from None
+
+
+def _function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name} must be callable, not {value!r}")
+    return value
+
+
+def _no_sampler(name: str, value: Any) -> None:
+    if value is not None:
+        raise ConfigError(f"the dataset decides the order: pass shuffle=True, and no {name}")
+
+
+# For the loader's attributes, whether they are arguments or are assigned later.
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "shuffle": functools.partial(_arguments.choice, choices=(False, True, None)),
+    "num_workers": functools.partial(_arguments.integer, least=0),
+    "prefetch_factor": functools.partial(_arguments.optional_integer, least=1, most=_MAX_DEPTH),
+    "device": _device,
+    **dict.fromkeys(("batch_transform", "device_transform"), _function),
+    **dict.fromkeys(("sampler", "batch_sampler"), _no_sampler),
+}
 
 
 class _Recipe(NamedTuple):
@@ -228,13 +283,13 @@ class _Recipe(NamedTuple):
     @property
     def why_not_native(self) -> str | None:
         dataset = self.loader.dataset
-        if self.loader.batch_size is None and not dataset._settings.is_batched:
+        if self.loader.batch_size is None and not dataset._passes.settings.is_batched:
             return "batch_size is None"
         if self.collate_fn is not None:
             return "the loader has a collate_fn"
         if not dataset._runs_python_per_sample():
             return None
-        if dataset._skips:
+        if dataset._bad_samples:
             return "max_bad_samples reads samples one by one"
         overrides = filter(dataset._overrides, OVERRIDABLE)
         return next(
@@ -248,20 +303,22 @@ class _Recipe(NamedTuple):
 
     def _collated(self) -> Iterator[Any]:
         dataset: StreamingDataset = self.loader.dataset
-        size, is_batched = self.loader.batch_size, dataset._settings.is_batched
-        own = MethodType(StreamingDataset.collate, dataset)
-        collate_fn: Any = self.collate_fn or (default_convert if size is None else own)
+        size, is_batched = self.loader.batch_size, dataset._passes.settings.is_batched
         if self.why_not_native is None or (is_batched and not dataset._overrides("__iter__")):
             return dataset._batches(self.loader, self.collate_fn, self.depth, None)
         if torch.utils.data.get_worker_info() is None:
-            # The dataset learns the batch size from a DataLoader, also through an `__iter__`.
-            options: dict[str, Any] = {
-                "drop_last": self.loader.drop_last,
-                "generator": self.generator,
-            }
-            return iter(DataLoader(dataset, size, collate_fn=collate_fn, **options))
-        items = iter(dataset)
+            # As DataLoader does, so that a random transform gives the same batches under both.
+            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+        if dataset._overrides("__iter__"):
+            items = _dataloader.calling(Call(self.loader), iter, dataset)
+        else:
+            items = dataset._samples(self.loader)
         lists = items if size is None else _iterators.chunked(items, size, self.loader.drop_last)
+        if dataset._overrides("__iter__"):
+            # It may begin a pass of the dataset in any batch.
+            calls = (Call(self.loader, number) for number in itertools.count())
+            lists = map(_dataloader.calling, calls, itertools.repeat(next), itertools.repeat(lists))
+        collate_fn = self.collate_fn or (default_convert if size is None else dataset._collated)
         return _iterators.Mapped(collate_fn, lists)
 
 
@@ -286,7 +343,8 @@ class _Pass:
     def __init__(self, loader: StreamingDataLoader) -> None:
         self._loader = loader
         self._batches: Iterator[Any] | None = None
-        self._uncounted: Reading | None = None
+        # Until it has been asked for a second batch.
+        self._look: Reading | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -297,14 +355,15 @@ class _Pass:
     def __next__(self) -> Any:
         if self._batches is None:
             return self._first()
-        if self._uncounted is not None:
-            self._uncounted.counts_from = 0
-            self._uncounted = None
+        if self._look is not None:
+            self._look.count()
+            self._look.look = self._look = None
         clock, asked = self._clock, time.perf_counter()
         try:
             batch = next(self._batches)
         except StopIteration:
             clock.note_end()
+            self._loader.dataset._passes.end_loop()
             raise
         clock.latest = time.perf_counter()
         clock.waits.append(wait := clock.latest - asked)
@@ -319,9 +378,10 @@ class _Pass:
                 raise StopIteration
         dataset = self._loader.dataset
         self._clock = self._loader._clock = Clock()
-        with dataset._passes.ignoring_peeks() as begun:
+        with dataset._passes.first_batch_of(self._loader._description()) as begun:
             self._batches, received = self._loader._start()
             batch = next(self._batches)
         self._clock.note_first(begun[-1] if begun else None, received)
-        self._uncounted = begun[-1] if begun and dataset.shuffle else None
+        if begun:
+            self._look, begun[-1].look = begun[-1], weakref.ref(self)
         return batch

@@ -1,12 +1,20 @@
 """A map-style dataset."""
 
+import copy
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from shmstream import _peers, _subclasses
 from shmstream._arguments import PathLike
 from shmstream._iterators import by_ids
-from shmstream.dataset import StreamingDataset
+from shmstream._settings import CHECKS
+from shmstream.dataset import KEYWORDS, StreamingDataset
+from shmstream.errors import ConfigError
+
+# These shape a pass, and here the sampler does that.
+_OF_PASSES = {*CHECKS, "epoch_size", "subsample", "max_bad_samples", "pack", "max_tokens"}
+_OF_PASSES |= {"ragged", "rank", "world_size", "process_group", "replication"}
 
 
 class LocalDataset(Dataset[Any]):
@@ -18,11 +26,25 @@ class LocalDataset(Dataset[Any]):
         options: Those of `StreamingDataset` that say how to read, such as `columns`.
     """
 
+    local: PathLike
+    split: str | None
+    num_samples: int
+    _samples: StreamingDataset
+
     def __init__(self, local: PathLike, split: str | None = None, **options: Any) -> None:
-        self.local = local
-        self.split = split
-        self._samples = StreamingDataset(local, split=split, rank=0, world_size=1, **options)
-        self.num_samples = self._samples.num_samples
+        for name, value in options.items():
+            _check_applies(name, value)
+        samples = StreamingDataset(local, split=split, rank=0, world_size=1, **options)
+        vars(self).update(local=local, split=split, _samples=samples, num_samples=samples.size)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_argument = name in KEYWORDS and "_samples" in vars(self)
+        if is_argument and not _subclasses.attributes_of(type(self)).has(name):
+            _check_applies(name, value)
+            # A shallow copy of this dataset may have the same samples.
+            self._samples = copy.copy(self._samples)
+            setattr(self._samples, name, value)
+        super().__setattr__(name, value)
 
     @property
     def size(self) -> int:
@@ -37,3 +59,10 @@ class LocalDataset(Dataset[Any]):
     def __getitem__(self, at: Any) -> Any:
         """One sample. A slice, list or array of ids gives a list."""
         return by_ids(self.get_item, at, self.num_samples)
+
+
+def _check_applies(name: str, value: Any) -> None:
+    if _peers.ALIASES.get(name, name) in _OF_PASSES and value != KEYWORDS[name]:
+        raise ConfigError(
+            f"{name} has no effect on a LocalDataset, which is only indexed: use a StreamingDataset"
+        )

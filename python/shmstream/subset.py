@@ -4,17 +4,15 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from shmstream import _arguments
-from shmstream._identity import Identity
-from shmstream._order import Settings
-from shmstream._passes import Passes
-from shmstream._source import Narrowing, Source
+from shmstream._source import Narrowing
+from shmstream._view import View
 from shmstream._weights import ENDLESS, apportion
 from shmstream.dataset import StreamingDataset
 from shmstream.errors import ConfigError, SampleIndexError
@@ -83,11 +81,11 @@ def _strided(ids: range, start: int, end: int) -> Narrowing:
     return Narrowing("strided", (first, last + 1, min(ids.step, ENDLESS)))
 
 
-class Subset(StreamingDataset):
-    """Some of a dataset's samples, numbered from 0. Its overrides still see the original ids."""
+class Subset(View):
+    """Some of a dataset's samples, with the settings that the dataset has now."""
 
     def __init__(self, dataset: StreamingDataset, narrowings: Sequence[Narrowing]) -> None:
-        wide = dataset._passes
+        wide = dataset._contents()
         source = wide.source.narrowed(narrowings)
         streams = zip(
             wide.settings.counts, source.item_counts, wide.source.item_counts, strict=True
@@ -98,36 +96,7 @@ class Subset(StreamingDataset):
             counts = [-(-count * size // (wide_size or 1)) for count, size, wide_size in streams]
         if not any(counts):
             raise ConfigError(f"this part of the dataset's {dataset.num_samples} samples is empty")
-        whole = copy.copy(dataset._whole if isinstance(dataset, Subset) else dataset)
-        self._become(
-            whole, source, dataclasses.replace(wide.settings, counts=counts), wide.identity
-        )
-
-    def _become(
-        self, whole: StreamingDataset, source: Source, settings: Settings, identity: Identity
-    ) -> None:
-        """Takes over `whole` and gives it another order, so that whatever it overrides is kept."""
-        whole._settings, whole._passes = settings, Passes(source, settings, identity)
-        self._whole: StreamingDataset = whole
-        self._settings, self._passes = whole._settings, whole._passes
-        self.streams, self._skips = whole.streams, whole._skips
-        self._has_images = whole._has_images
-        self.num_samples = sum(source.sizes)
-
-    def get_item(self, sample_id: int, retry: int = 0) -> Any:
-        return self._whole.get_item(self._passes.source.id_at(sample_id))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._whole)
-
-    def _transformed(self, sample_id: int) -> Any:
-        return self._whole[self._passes.source.id_at(sample_id)]
-
-    def _overrides(self, name: str) -> bool:
-        return self._whole._overrides(name)
-
-    def _batches(self, *arguments: Any) -> Iterator[Any]:
-        return self._whole._batches(*arguments)
-
-    def _runs_python_per_sample(self) -> bool:
-        return self._whole._runs_python_per_sample()
+        settings = dataclasses.replace(wide.settings, counts=counts)
+        whole = copy.copy(dataset._unwrapped())
+        whole._hold(wide._replace(source=source, settings=settings))
+        super().__init__(whole)

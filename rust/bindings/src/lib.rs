@@ -10,6 +10,7 @@ mod passes;
 mod projection;
 mod reader;
 mod regions;
+mod replacements;
 mod sources;
 #[allow(unsafe_code)]
 mod targets;
@@ -26,6 +27,8 @@ mod _native {
     use crate::reader::Reader;
     #[pymodule_export]
     use crate::regions::{job_name, leave_jobs, roots, survey, survey_caches};
+    #[pymodule_export]
+    use crate::replacements::Replacements;
     #[pymodule_export]
     use crate::sources::Bucket;
     #[pymodule_export]

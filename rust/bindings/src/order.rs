@@ -77,6 +77,7 @@ struct StreamPlan {
     offset: u64,
     shape: [u64; 2],
     later_shape: [u64; 2],
+    salt: u64,
 }
 
 /// `shmstream._plan.OrderPlan`.
@@ -123,11 +124,11 @@ impl From<OrderPlan> for Settings {
     fn from(plan: OrderPlan) -> Self {
         let OrderPlan { streams, is_shuffled, seed, lanes, turn_len, start, end } = plan;
         let streams = streams.into_iter().map(|stream| {
-            let StreamPlan { selection, weight, round_len, round, offset, .. } = stream;
+            let StreamPlan { selection, weight, round_len, round, offset, salt, .. } = stream;
             let [shape, later_shape] = [stream.shape, stream.later_shape]
                 .map(|[lanes, window_len]| Shape { lanes, window_len });
             let selection = selection.0;
-            order::Stream { selection, weight, round_len, round, offset, shape, later_shape }
+            order::Stream { selection, weight, round_len, round, offset, shape, later_shape, salt }
         });
         Self {
             streams: streams.collect(),

@@ -43,7 +43,7 @@ struct Options {
 
 #[pyclass(frozen, module = "shmstream._native")]
 pub struct Reader {
-    dataset: Dataset,
+    pub dataset: Dataset,
     converter: Arc<Converter>,
 }
 

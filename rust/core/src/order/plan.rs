@@ -44,6 +44,14 @@ pub struct Share {
     pub skipped: u64,
 }
 
+impl Share {
+    /// Where sample `at` of the worker's sequence is in that of its rank.
+    pub fn place_in_rank(&self, at: u64) -> u64 {
+        let at = self.skipped + at;
+        (at / self.turn_len * self.workers + self.worker) * self.turn_len + at % self.turn_len
+    }
+}
+
 /// The sequence of samples that one worker of one rank reads.
 pub struct Plan {
     order: Order,
@@ -82,7 +90,7 @@ impl Plan {
     pub fn is_padding(&self, at: u64) -> bool {
         let Share { rank, world_size, batch_size, .. } = self.share;
         let len = self.order.positions.end - self.order.positions.start;
-        self.place_in_rank(at) >= Tail::Exact.rank_len(len, rank, world_size, batch_size)
+        self.share.place_in_rank(at) >= Tail::Exact.rank_len(len, rank, world_size, batch_size)
     }
 
     /// The samples at `range` of this sequence, cut off at its end.
@@ -105,6 +113,17 @@ impl Plan {
         self.map_draws(range, StreamOrder::key)
     }
 
+    /// A sample that may replace a bad one at `at`: candidate `attempt` of the stream that comes
+    /// `streams_on` after its own. It depends on the position and the global batch size alone.
+    pub fn replacement(&self, at: u64, streams_on: usize, attempt: u64) -> Option<Pick> {
+        let drawn = self.map_draws(at..at + 1, |order, draw, _| (order.number as usize, draw));
+        let (own, draw) = *drawn.first()?;
+        let stream = (own + streams_on) % self.order.streams.len();
+        let draw = if stream == own { draw } else { self.cursors(at..at).start[stream] };
+        let order = Some(&self.order.streams[stream]).filter(|order| order.stream.weight > 0)?;
+        order.pick_near(draw, self.share.batch_size * self.share.world_size, attempt)
+    }
+
     /// The phase of each of them, or nothing if the order has no phases.
     pub fn phases(&self, range: Range<u64>) -> Vec<Option<NonZeroU64>> {
         match self.order.has_phases() {
@@ -125,7 +144,7 @@ impl Plan {
         let mut cycles: SmallVec<[_; 4]> = smallvec![None; self.order.streams.len()];
         let (mut draws, mut drawn_step) = (Vec::new(), None);
         while at < end {
-            let in_rank = self.place_in_rank(at);
+            let in_rank = self.share.place_in_rank(at);
             let in_turn =
                 if workers == 1 { u64::MAX } else { turn_len - (skipped + at) % turn_len };
             let run = (end - at).min(in_turn);
@@ -151,7 +170,7 @@ impl Plan {
 
     /// The streams' cursors around the steps that hold this `range` of the sequence.
     pub fn cursors(&self, range: Range<u64>) -> Range<Cursors> {
-        let step = |at| self.place_in_rank(at) / self.share.batch_size;
+        let step = |at| self.share.place_in_rank(at) / self.share.batch_size;
         let cursors = |step| self.order.schedule.cursors(self.step_start(step));
         cursors(step(range.start))..cursors(step(range.end.max(range.start)) + 1)
     }
@@ -159,12 +178,6 @@ impl Plan {
     /// The samples of this sequence in which every lane gets through about one shard.
     pub fn shard_period(&self) -> u64 {
         self.order.shard_period() / (self.share.world_size * self.share.workers)
-    }
-
-    fn place_in_rank(&self, at: u64) -> u64 {
-        let Share { worker, workers, turn_len, skipped, .. } = self.share;
-        let at = skipped + at;
-        (at / turn_len * workers + worker) * turn_len + at % turn_len
     }
 
     fn step_start(&self, step: u64) -> u64 {

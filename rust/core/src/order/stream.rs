@@ -33,13 +33,15 @@ pub struct Stream {
     /// The shape of the first draw's cycle, which a checkpoint may have begun with other weights.
     pub shape: Shape,
     pub later_shape: Shape,
+    /// Makes the samples' random choices differ from those of other data. It changes no order.
+    pub salt: u64,
 }
 
 pub(super) struct StreamOrder {
     pub stream: Stream,
     /// The most draws of a lane whose samples there is room for, if not for whole shards.
     pub phase_len: Option<u64>,
-    number: u64,
+    pub number: u64,
     seed: u64,
     is_shuffled: bool,
     cycles: Mutex<VecDeque<Placed>>,
@@ -70,10 +72,23 @@ impl StreamOrder {
 
     /// A random number that no other draw has, in any epoch, and that resuming does not change.
     pub fn key(&self, draw: u64, _: &mut Option<Placed>) -> u64 {
-        let (Stream { round, round_len, offset, .. }, seed) = (&self.stream, !self.seed);
+        let Stream { round, round_len, offset, salt, .. } = &self.stream;
         let (round, draw) =
             (round.wrapping_add((offset + draw) / round_len), (offset + draw) % round_len);
-        [self.number, round, draw].into_iter().fold(seed, derive)
+        [*salt, self.number, round, draw].into_iter().fold(!self.seed, derive)
+    }
+
+    /// Candidate number `attempt` among the samples of the draw's cycle, or `None` after the last.
+    ///
+    /// The first is `gap` draws on in the same lane, and so in a shard that is being read anyway.
+    /// The distance then doubles, to get out of a damaged shard. In the end each sample comes up.
+    pub fn pick_near(&self, draw: u64, gap: u64, attempt: u64) -> Option<Pick> {
+        let draw = self.stream.offset + draw;
+        let Placed { draws, cycle, .. } = self.cycle_at(draw);
+        let (len, gap) = (draws.end - draws.start, gap.next_multiple_of(cycle.lanes() as u64));
+        let doublings = u64::from(((len - 1) / gap).checked_ilog2().map_or(0, |log| log + 1));
+        let distance = attempt.checked_sub(doublings).unwrap_or_else(|| gap << attempt);
+        (distance < len).then(|| cycle.pick((draw - draws.start + distance) % len))
     }
 
     /// The group that the draw gives, if the stream has groups.

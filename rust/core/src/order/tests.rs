@@ -30,6 +30,7 @@ fn whole(streams: &[Vec<u32>], Epoch { shuffle, seed, epoch, lanes }: Epoch) -> 
         let weight = selection.samples();
         let shape = Shape::new(&selection, shuffle, lanes, weight, total);
         Stream {
+            salt: 0,
             selection,
             weight,
             round_len: weight,
