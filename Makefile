@@ -4,7 +4,7 @@ PYTHON ?= python3
 UV := $(ENVS)/tools/bin/uv
 DEV := $(ENVS)/dev/bin
 
-.PHONY: demo test test-oldest soak bench gpu chart dist fixtures lint format
+.PHONY: demo test test-oldest test-conda soak bench gpu chart dist fixtures lint format
 
 demo: env-dev
 	$(DEV)/python examples/demo.py
@@ -19,6 +19,14 @@ test-oldest: env-oldest
 	$(ENVS)/oldest/bin/python -m pytest -n 2 --timeout 300 \
 		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_formats.py \
 		tests/test_workers.py tests/test_ragged.py tests/test_composer.py
+
+# conda-forge's Python is built for an old C library, and lacks calls such as os.memfd_create.
+# The extension suits any Python, so this environment imports the one that env-dev builds.
+test-conda: env-dev $(ENVS)/conda
+	$(UV) pip install --quiet --compile-bytecode --python $(ENVS)/conda/bin/python --group test
+	echo $(CURDIR)/python > $(ENVS)/conda/lib/python3.11/site-packages/shmstream.pth
+	$(ENVS)/conda/bin/python -m pytest -n 2 --timeout 300 \
+		tests/test_dataloader.py tests/test_epochs.py tests/test_loader.py tests/test_workers.py $(ARGS)
 
 # The survival tests at their full counts. SEED=1 and so on vary their random choices.
 soak: env-dev
@@ -69,6 +77,12 @@ format: env-dev
 $(UV):
 	$(PYTHON) -m venv $(ENVS)/tools
 	$(ENVS)/tools/bin/pip install --quiet uv
+
+$(ENVS)/conda-python:
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge python=3.11
+
+$(ENVS)/conda: | $(ENVS)/conda-python $(UV)
+	$(UV) venv --quiet --python $(ENVS)/conda-python/bin/python $@
 
 # Installs a dependency group of pyproject.toml, and a release build of this checkout.
 env-%: | $(UV)

@@ -1,24 +1,29 @@
 """Pinned batches and copies ahead, with a stand-in for CUDA that watches its blocks."""
 
 import collections
-import contextlib
+import dataclasses
 import itertools
+import threading
 import time
+import types
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same, ids, picture, read, write
+from support import assert_same, ids, picture, read, wait_until, write
 
 from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset, _delivery
 from shmstream.errors import ConfigError, CorruptDataError
+
+_pin = _delivery.Gpu.pin
 
 
 class StandIn:
     def __init__(self):
         self.blocks = weakref.WeakValueDictionary()
         self.copied_into_pinned = []
+        self.pinning_threads = set()
         self.sent = 0
 
     def __call__(self, device):
@@ -33,9 +38,15 @@ class StandIn:
         return tensor
 
     def pin(self, value):
-        if isinstance(value, torch.Tensor) and value.data_ptr() not in self.blocks:
-            self.copied_into_pinned.append(value.shape)
-        return value
+        return _pin(self, value)
+
+    def pin_memory(self, tensor):
+        """As PyTorch's: a block with the same strides, and a copy into it."""
+        if tensor.data_ptr() in self.blocks:
+            return tensor
+        self.copied_into_pinned.append(tensor.shape)
+        self.pinning_threads.add(threading.current_thread())
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
 
     def send(self, batch):
         self.sent += 1
@@ -50,6 +61,7 @@ class StandIn:
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(_delivery, "Gpu", gpu := StandIn())
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: gpu.pin_memory(tensor))
     return gpu
 
 
@@ -113,9 +125,9 @@ def test_a_batch_that_is_sent_ahead_does_not_count_as_taken(gpu, plain, options)
     loader, seen, leads = make(), [], []
     for batch in loader:
         seen += ids([batch])
+        time.sleep(0.05)
         leads.append(gpu.sent - len(leads) - 1)
         assert loader.state_dict()["sample_in_epoch"] == len(seen)
-        time.sleep(0.05)
     assert seen == read(plain, 20)
     assert (gpu.sent, max(leads)) == (6, "collate_fn" not in options)
 
@@ -130,21 +142,112 @@ def test_an_error_ahead_waits_for_its_turn(gpu, tmp_path):
         next(batches)
 
 
-def test_a_batch_that_counts_as_taken_reaches_the_loop(gpu, plain, monkeypatch):
-    loader = StreamingDataLoader(StreamingDataset(plain), 8, device="cuda")
-    batches, seen, send = iter(loader), 0, gpu.send
+PATHS = {
+    "native": {},
+    "workers": {"num_workers": 2, "batch_transform": dict},
+    "batches in the rank": {"batch_transform": dict},
+    "samples in the rank": {
+        "collate_fn": lambda samples: torch.utils.data.default_collate(samples)
+    },
+}
+
+
+def failing_at(first_id, function, times):
+    failures = iter(range(times))
 
     def failing(batch):
-        if batch["id"][0] == 24:
-            raise MemoryError
-        time.sleep(0.05)
-        return send(batch)
+        if batch["id"][0] == first_id and next(failures, None) is not None:
+            raise torch.OutOfMemoryError
+        return function(batch)
 
-    monkeypatch.setattr(gpu, "send", failing)
-    with contextlib.suppress(MemoryError):
-        for batch in batches:
-            seen += len(batch["id"])
-    assert seen == loader.state_dict()["sample_in_epoch"] == 24
+    return failing
+
+
+@pytest.mark.parametrize("first_id", [0, 40, 100])
+@pytest.mark.parametrize("path", PATHS)
+def test_a_failed_copy_is_not_counted_and_loses_nothing(gpu, plain, monkeypatch, path, first_id):
+    loader = StreamingDataLoader(StreamingDataset(plain), 20, device="cuda", **PATHS[path])
+    # One attempt may be ahead of its turn, and is not reported.
+    monkeypatch.setattr(gpu, "send", failing_at(first_id, gpu.send, times=3))
+    batches, seen, states = iter(loader), [], []
+    while len(seen) < 103:
+        try:
+            seen += ids([next(batches)])
+        except torch.OutOfMemoryError:
+            states.append(loader.state_dict())
+    assert (seen, list(batches)) == (list(range(103)), [])
+    assert len(states) in (2, 3)
+    for state in states:
+        (resumed := StreamingDataLoader(StreamingDataset(plain), 20)).load_state_dict(state)
+        assert ids(resumed) == list(range(first_id, 103))
+
+
+@pytest.mark.parametrize(
+    ("path", "hook"),
+    [*((path, "device_transform") for path in PATHS), ("native", "batch_transform")],
+)
+def test_a_failed_transform_leaves_the_checkpoint_before_its_batch(plain, path, hook):
+    options = PATHS[path] | {hook: failing_at(40, dict, times=1)}
+    batches = iter(loader := StreamingDataLoader(StreamingDataset(plain), 20, **options))
+    with pytest.raises(torch.OutOfMemoryError):
+        list(batches)
+    assert loader.state_dict()["sample_in_epoch"] == 40
+    assert ids([next(batches)]) == list(range(60, 80))
+    assert loader.state_dict()["sample_in_epoch"] == 80
+
+
+@pytest.mark.parametrize("options", [{"pin_memory": True}, {"device": "cuda"}], ids=str)
+def test_the_workers_batches_are_pinned_by_a_thread_that_ends_with_the_pass(gpu, plain, options):
+    threads = torch.get_num_threads()
+    loader = StreamingDataLoader(StreamingDataset(plain), 20, **PATHS["workers"], **options)
+    assert ids(loader) == list(range(103))
+    assert len(gpu.copied_into_pinned) == 2 * 6
+    next(iter(loader))
+    assert len(gpu.pinning_threads - {threading.current_thread()}) == 2
+    wait_until(lambda: not any(thread.is_alive() for thread in gpu.pinning_threads))
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("options", [{"pin_memory": True}, {"device": "cuda"}], ids=str)
+def test_views_with_overlaps_or_gaps_are_pinned(gpu, plain, options):
+    def views(batch):
+        x = batch["x"]
+        return [
+            x[:, None].expand(-1, 3, -1),
+            x.unfold(1, 2, 1),
+            x[:, ::3],
+            x.T,
+            x[:0].expand(2, -1, -1),
+        ]
+
+    plainly, pinned = (
+        next(iter(StreamingDataLoader(StreamingDataset(plain), 8, batch_transform=views, **more)))
+        for more in ({}, options)
+    )
+    assert_same(pinned, plainly)
+    assert [t.untyped_storage().nbytes() for t in pinned] == [t.nbytes for t in pinned]
+    assert pinned[3].stride() == plainly[3].stride()
+
+
+def test_tensors_in_records_are_moved_and_arrays_stay(plain):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Record:
+        x: torch.Tensor
+        more: types.SimpleNamespace
+
+    @dataclasses.dataclass
+    class Moving:
+        x: torch.Tensor
+
+        def to(self, device):
+            return str(device)
+
+    made = Record(torch.ones(2), types.SimpleNamespace(y=[torch.ones(1)], array=np.ones(2)))
+    options = {"batch_transform": lambda _: (made, Moving(made.x)), "device": "meta"}
+    record, moved = next(iter(StreamingDataLoader(StreamingDataset(plain), 2, **options)))
+    assert (record.x.is_meta, record.more.y[0].is_meta, moved) == (True, True, "meta")
+    assert record.more.array is made.more.array
+    assert made.x.is_cpu
 
 
 def test_other_devices_and_containers(plain):

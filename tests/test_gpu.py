@@ -51,6 +51,17 @@ def test_a_batch_on_the_device_outlasts_a_slow_step(wide, options, has_own_strea
         assert sorted(torch.cat(seen).tolist()) == list(range(1024))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_expanded_tensor_reaches_the_device(plain, workers):
+    def expand(batch):
+        return batch["id"][:, None].expand(-1, 3)
+
+    options = {"batch_transform": expand, "num_workers": workers, "device": "cuda"}
+    found = torch.cat(list(StreamingDataLoader(StreamingDataset(plain), 8, **options)))
+    assert found.is_cuda
+    assert found.tolist() == [[n] * 3 for n in range(103)]
+
+
 def test_images_are_normalised_on_the_device(tmp_path):
     path = write(tmp_path / "d", {"image": "jpeg"}, [{"image": picture(0)}] * 2)
     dataset = StreamingDataset(path, images={"image": Resize(8)})

@@ -31,15 +31,24 @@ CONFIGURATION = """
     SlurmdSpoolDir={root}/%n
     SlurmdParameters=config_overrides
     ProctrackType=proctrack/linuxproc
-    TaskPlugin=task/none
     MpiDefault=none
     MailProg=/bin/true
     SelectType=select/cons_tres
     SchedulerParameters=batch_sched_delay=0,sched_interval=1
+"""
+TWO_NODES = """
+    TaskPlugin=task/none
     GresTypes=gpu
     NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 Gres=gpu:2
     NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 Gres=gpu:2
     PartitionName=all Nodes=n1,n2 Default=YES
+"""
+# Binding needs the machine's true CPUs.
+BINDING_NODE = """
+    TaskPlugin=task/affinity
+    SelectTypeParameters=CR_CPU
+    NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUS
+    PartitionName=all Nodes=n1 Default=YES
 """
 # What each task runs: the doctor, and then the program, on its own node's memory and disk.
 TASK = """
@@ -59,9 +68,9 @@ TRAIN = """
 """
 
 
-@pytest.fixture(scope="module")
-def slurm():
-    """Starts the cluster, and gives a function that runs one of its commands."""
+@contextlib.contextmanager
+def running_cluster(configuration, nodes):
+    """Starts a cluster, and gives a function that runs one of its commands."""
 
     def call(*command, variables=None, **options):
         environment = os.environ | cluster | (variables or {})
@@ -80,7 +89,7 @@ def slurm():
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         cluster, daemons = {"SLURM_CONF": str(root / "slurm.conf")}, []
         ports = [free_port() for _ in range(3)]
-        settings = textwrap.dedent(CONFIGURATION).format(root=root, ports=ports)
+        settings = textwrap.dedent(CONFIGURATION + configuration).format(root=root, ports=ports)
         (root / "slurm.conf").write_text(settings)
         # Slurm asks only that a GPU's file exists.
         (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-1]\n")
@@ -92,9 +101,15 @@ def slurm():
         wait_for((root / "munge.pid").exists)
         start("slurmctld", "-D")
         wait_for(lambda: "UP" in call("sh", "-c", "scontrol ping || true"))
-        for node in ("n1", "n2"):
+        for node in nodes:
             start("slurmd", "-D", "-N", node)
-        wait_for(lambda: call("sinfo", "--noheader", "--format=%T %D") == "idle 2")
+        wait_for(lambda: call("sinfo", "--noheader", "--format=%T %D") == f"idle {len(nodes)}")
+        yield call
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with running_cluster(TWO_NODES, ["n1", "n2"]) as call:
         yield call
 
 
@@ -214,3 +229,23 @@ def test_one_task_for_two_gpus_warns_when_the_dataset_is_built(sbatch, plain):
     assert output.splitlines() == traps(doctors)
     assert output.count("1 task(s) on this node for its 2 GPUs") == 2
     assert output.count("--ntasks-per-node=2") == 2
+
+
+@pytest.mark.skipif(
+    not 2 <= len(os.sched_getaffinity(0)) == os.cpu_count(), reason="needs all of two or more CPUs"
+)
+def test_only_the_cpus_that_tasks_share_are_divided():
+    hardware = subprocess.check_output(["slurmd", "-C"], text=True).split()
+    layout = " ".join(word for word in hardware if word.startswith(("Sockets", "Cores", "Threads")))
+    doctor = f"{sys.executable} -m shmstream doctor --json || true"
+    torchrun = f"{sys.executable} -m torch.distributed.run --nproc-per-node=2 --no-python"
+    torchrun += f" --master-addr=127.0.0.1 --master-port={free_port()}"
+    with running_cluster(BINDING_NODE.replace("CPUS", layout), ["n1"]) as slurm:
+        for options, expected in [
+            ("-n2 -c1", "bound to this task by Slurm"),
+            ("-n2 -c1 --cpu-bind=none", "shared by 2 ranks"),
+            (f"-n1 -c2 {torchrun}", "2 CPUs, shared by 2 ranks"),
+        ]:
+            lines = slurm("srun", *options.split(), "sh", "-c", doctor).splitlines()
+            found = [json.loads(line)["threads_evidence"] for line in lines]
+            assert [expected in each for each in found] == [True, True], (options, found)

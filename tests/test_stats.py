@@ -3,11 +3,13 @@
 import json
 import pickle
 import time
+from pathlib import Path
 
 import pytest
 from support import command, leftovers, picture, write
 
 from shmstream import StreamingDataLoader, StreamingDataset
+from shmstream._stats import memory_bytes
 
 
 def slowly(value):
@@ -32,6 +34,16 @@ def test_counts(plain):
         assert 0 < stats["median_wait_ms"] <= stats["p99_wait_ms"]
         assert min(stats["first_batch_seconds"], stats["memory_bytes"], stats["cpu_cores"]) > 0
     assert pickle.loads(pickle.dumps(loader)).stats()["batches"] == 0
+
+
+@pytest.mark.parametrize("rollup", [None, "0-f ---p 0 00:00 0 [rollup]\nPss: 4 kB\n"])
+def test_memory_is_found_without_the_kernels_sums(tmp_path, rollup):
+    """As under gVisor, and on old kernels."""
+    (tmp_path / "smaps").write_bytes(Path("/proc/self/smaps").read_bytes())
+    expected = memory_bytes(Path("/proc/self"))
+    if rollup:
+        (tmp_path / "smaps_rollup").write_text(rollup)
+    assert memory_bytes(tmp_path) == pytest.approx(expected, rel=0.1)
 
 
 class Overriding(StreamingDataset):

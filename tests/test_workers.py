@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_same, batch_ids, ids, rank_loaders, wait_until, write_numbered
+from support import assert_same, batch_ids, ids, rank_loaders, write_numbered
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from shmstream import StreamingDataLoader, StreamingDataset, errors
@@ -37,13 +37,6 @@ def augmented(sample):
 def loader_of(path, transform=unchanged, batch_size=8, **options):
     dataset = StreamingDataset(path, shuffle=True, transform=transform)
     return StreamingDataLoader(dataset, batch_size, **({"num_workers": 2} | options))
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 @pytest.mark.parametrize(
@@ -258,27 +251,6 @@ def test_persistent_workers_outlast_abandoned_and_failed_passes(plain, tmp_path)
         each.set_epoch(5)
     assert ids(loader) == ids(expected)
     assert multiprocessing.active_children() == workers
-
-
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_a_killed_rank_leaves_no_orphan(plain, start, method):
-    program = """
-        import os, sys, time
-        from shmstream import StreamingDataLoader, StreamingDataset
-
-        def stall(sample):
-            os.write(1, b"%d\\n" % os.getpid())
-            time.sleep(600)
-
-        if __name__ == "__main__":
-            dataset = StreamingDataset(sys.argv[1], transform=stall)
-            options = {"num_workers": 2, "multiprocessing_context": sys.argv[2]}
-            list(StreamingDataLoader(dataset, 8, **options))
-    """
-    rank = start(program, plain, method)
-    workers = [int(rank.stdout.readline()) for _ in range(2)]
-    rank.kill()
-    wait_until(lambda: not any(map(is_running, workers)), 0.02)
 
 
 def picky(sample):

@@ -6,8 +6,11 @@ whether this module or the user started it.
 """
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -38,8 +41,12 @@ class Gpu:
 
     def pin(self, value: Any) -> Any:
         """It leaves a pinned tensor as it is."""
-        is_elsewhere = isinstance(value, torch.Tensor) and not value.is_cpu
-        return value.pin_memory() if hasattr(value, "pin_memory") and not is_elsewhere else value
+        if isinstance(value, torch.Tensor):
+            if not value.is_cpu:
+                return value
+            # Pinning keeps the strides, so it fails where elements overlap, and pins all gaps.
+            value = value if _is_dense(value) or value.is_pinned() else value.clone()
+        return value.pin_memory() if hasattr(value, "pin_memory") else value
 
     def send(self, batch: Any) -> tuple[Any, Any]:
         """Starts copying its tensors. Gives the copy, and an event for its end."""
@@ -66,6 +73,14 @@ class Gpu:
             return value
 
         return map_values(batch, receive)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_contiguous():
+        return True
+    return tensor.permute(
+        sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    ).is_contiguous()
 
 
 @functools.cache
@@ -102,60 +117,134 @@ class Delivery:
             return cls(device, None)
         return cls(None, Gpu(None)) if pin_memory and Gpu.is_available() else None
 
-    def of(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def of(self, batches: Iterator[Any], is_from_workers: bool = False) -> Iterator[Any]:
         gpu, device = self._gpu, self._device
         if gpu is None:
-            change = functools.partial(_moved, device=device)
-            return map(functools.partial(map_values, change=change), batches)
+            move = functools.partial(map_values, change=functools.partial(_moved, device=device))
+            return _Copied(batches, move, is_early=False)
+        # The workers' batches are not in pinned memory yet, which takes a copy of all their bytes.
+        thread = _pinning_thread() if is_from_workers else None
         if device is None:
-            return map(functools.partial(map_values, change=gpu.pin), batches)
-        return _Ahead(batches, gpu)
+            pin = functools.partial(map_values, change=gpu.pin, own_method="pin_memory")
+            return _Copied(batches, pin, is_early=is_from_workers, thread=thread)
+        return _Copied(batches, gpu.send, lambda sent: gpu.receive(*sent), thread=thread)
 
 
-class _Ahead:
-    """Sends the next batch too, if that is ready. It is not taken until it is handed over."""
+def _pinning_thread() -> ThreadPoolExecutor:
+    """It ends with its pass, or when that is dropped."""
+    # Fixes this thread's own number first, which would otherwise follow the other's.
+    torch.get_num_threads()
+    # As in DataLoader, so that a copy does not take all CPUs.
+    return ThreadPoolExecutor(1, "shmstream-pin", torch.set_num_threads, (1,))
 
-    def __init__(self, batches: Iterator[Any], gpu: Gpu) -> None:
-        self._batches = batches
-        self._peek = getattr(batches, "peek", lambda: None)
-        self._gpu = gpu
-        self._sent: tuple[Any, Any] | None = None
+
+class _Copied:
+    """Batches after a copy. One whose copy has failed is kept, and is the next to be asked for."""
+
+    def __init__(
+        self,
+        batches: Iterator[Any],
+        start: Callable[[Any], Any],
+        finish: Callable[[Any], Any] = lambda copied: copied,
+        is_early: bool = True,
+        thread: ThreadPoolExecutor | None = None,
+    ) -> None:
+        """`is_early` also starts on the next batch, if that is ready, without taking it."""
+        self._batches, self._start, self._finish, self._thread = batches, start, finish, thread
+        self._peek = getattr(batches, "peek", None) if is_early else None
+        self._taken: list[Any] = []
+        self._early: tuple[Any, Callable[[], list[Any]]] | None = None
         self._error: BaseException | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        sent, error, self._sent, self._error = self._sent, self._error, None, None
+        error, self._error = self._error, None
         if error is not None:
             raise error
-        batch = next(self._batches)
-        batch = self._gpu.receive(*sent or self._gpu.send(batch))
+        if not self._taken:
+            self._taken.append(self._take())
+        copied = self._finish(self._started(self._taken[0]))
+        self._taken.clear()
         try:
-            if (following := self._peek()) is not None:
-                self._sent = self._gpu.send(following)
-        # This batch counts as taken, so the loop must get it first.
+            if self._peek is not None and (following := self._peek()) is not None:
+                self._early = following, self._start_early(following)
+        # This batch is complete, so the loop gets it first.
         except BaseException as raised:
             self._error = raised
-        return batch
+        return copied
+
+    def _take(self) -> Any:
+        try:
+            return next(self._batches)
+        except StopIteration:
+            if self._thread is not None:
+                self._thread.shutdown()
+            raise
+
+    def _started(self, batch: Any) -> Any:
+        early, self._early = self._early, None
+        if early is not None and early[0] is batch and (started := early[1]()):
+            return started[0]
+        return (
+            self._thread.submit(self._start, batch).result() if self._thread else self._start(batch)
+        )
+
+    def _start_early(self, batch: Any) -> Callable[[], list[Any]]:
+        """Gives a function that waits for the attempt."""
+        if self._thread is not None:
+            return self._thread.submit(_attempt, self._start, batch).result
+        started = _attempt(self._start, batch)
+        return lambda: started
+
+
+def _attempt(start: Callable[[Any], Any], batch: Any) -> list[Any]:
+    """Empty if it fails. It is tried again at its turn, when the last step has freed its memory."""
+    try:
+        return [start(batch)]
+    except Exception:
+        return []
 
 
 def _moved(value: Any, device: torch.device | None) -> Any:
     return value.to(device) if callable(getattr(value, "to", None)) else value
 
 
-def map_values(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a batch's dicts, lists and tuples, with all else in them changed."""
+def map_values(batch: Any, change: Callable[[Any], Any], own_method: str = "to") -> Any:
+    """A copy of a batch's containers, with all else in them changed.
+
+    A tuple or record that has `own_method` is left to it: a packed sequence, for one, must keep a
+    part on the CPU.
+    """
+
+    def changed(part: Any) -> Any:
+        return map_values(part, change, own_method)
+
     if isinstance(batch, Mapping):
-        changed = {key: map_values(value, change) for key, value in batch.items()}
+        items = {key: changed(value) for key, value in batch.items()}
         if type(batch) is dict or not isinstance(batch, MutableMapping):
-            return changed
-        (same := copy.copy(batch)).update(changed)
+            return items
+        (same := copy.copy(batch)).update(items)
         return same
-    # A packed sequence is a tuple that must keep one of its parts on the CPU.
-    if not isinstance(batch, list | tuple) or hasattr(batch, "to"):
+    if callable(getattr(batch, own_method, None)):
         return change(batch)
-    if _PLAIN.issuperset(map(type, batch)):
-        return batch
-    parts = [map_values(part, change) for part in batch]
-    return getattr(batch, "_make", type(batch))(parts)
+    if isinstance(batch, list | tuple):
+        if _PLAIN.issuperset(map(type, batch)):
+            return batch
+        return getattr(batch, "_make", type(batch))([changed(part) for part in batch])
+    if not (names := _field_names(batch)):
+        return change(batch)
+    record = copy.copy(batch)
+    for name in names:
+        # Past the guard of a frozen dataclass.
+        object.__setattr__(record, name, changed(getattr(batch, name)))
+    return record
+
+
+def _field_names(value: Any) -> list[str]:
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return []

@@ -10,8 +10,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from shmstream import _slurm
-from shmstream._arguments import MAX_COUNT, integer
-from shmstream._variables import count
+from shmstream._variables import count, number
 from shmstream.errors import ConfigError
 
 _PRIVATE_TOKEN = secrets.token_hex(16)
@@ -41,11 +40,6 @@ def _has(*names: str) -> bool:
     return all(os.environ.get(name) for name in names)
 
 
-def _number(name: str, least: int, most: int = MAX_COUNT) -> int:
-    number = count(name, otherwise=-1)
-    return integer(f"the variable {name}", os.environ[name] if number < 0 else number, least, most)
-
-
 def _unclear(evidence: str, problem: str) -> ConfigError:
     return ConfigError(f"cannot tell this process's rank from {evidence}: {problem}. {_REMEDY}")
 
@@ -56,8 +50,8 @@ def _pair(rank_name: str, size_name: str) -> Finding | None:
         return None
     if not _has(rank_name, size_name):
         raise _unclear(evidence, f"{size_name if _has(rank_name) else rank_name} is missing")
-    world_size = _number(size_name, 1)
-    return Finding(_number(rank_name, 0, world_size - 1), world_size, evidence)
+    world_size = number(size_name, 1)
+    return Finding(number(rank_name, 0, world_size - 1), world_size, evidence)
 
 
 def _from_mpi() -> Finding | None:
@@ -88,7 +82,7 @@ def _check_standard(found: Finding) -> None:
 
 
 def _from_lightning() -> Finding:
-    is_first_node = _has("LOCAL_RANK", "WORLD_SIZE") and _number("NODE_RANK", 0) == 0
+    is_first_node = _has("LOCAL_RANK", "WORLD_SIZE") and number("NODE_RANK", 0) == 0
     if is_first_node and (found := _pair("LOCAL_RANK", "WORLD_SIZE")):
         return found
     raise _unclear(_show("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"), "RANK is missing")
@@ -136,6 +130,14 @@ def count_local_ranks(world_size: int) -> int:
     if not stated and count("SLURM_STEP_NUM_TASKS") == world_size:
         stated = _slurm.tasks_on_node() or 0
     return min(stated or 8, world_size)
+
+
+def is_under_torchrun() -> bool:
+    return _has("TORCHELASTIC_RUN_ID")
+
+
+def is_under_mpi() -> bool:
+    return _has("OMPI_COMM_WORLD_LOCAL_RANK") or _has("MPI_LOCALRANKID")
 
 
 def find_local_rank() -> int:

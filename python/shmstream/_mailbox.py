@@ -6,12 +6,14 @@ import os
 import weakref
 from typing import Any
 
+from shmstream._native import memory_file
+
 
 class Mailbox:
     """Holds the latest message. It reaches workers by fork, or pickled while they are started."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self._descriptor = os.memfd_create("shmstream-pass") if descriptor is None else descriptor
+        self._descriptor = memory_file("shmstream-pass") if descriptor is None else descriptor
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,7 +31,9 @@ class Mailbox:
 
     def append(self, data: bytes) -> None:
         """For use as a log that several processes add to."""
-        os.pwritev(self._descriptor, [data], 0, os.RWF_APPEND)
+        # A descriptor of its own, because the shared one would then append in `write` too.
+        with open(f"/proc/self/fd/{self._descriptor}", "ab", buffering=0) as log:
+            log.write(data)
 
     def content(self, start: int = 0) -> bytes:
         return os.pread(self._descriptor, os.fstat(self._descriptor).st_size - start, start)

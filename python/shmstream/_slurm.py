@@ -26,6 +26,15 @@ def tasks_on_node() -> int | None:
     return None
 
 
+def binds_ranks(cpus: int, local_ranks: int, world_size: int) -> bool:
+    """Whether each rank is a task, and the node's allocation has that many CPUs for every one."""
+    return (
+        count("SLURM_STEP_NUM_TASKS", otherwise=world_size) == world_size
+        and count("SLURM_CPUS_ON_NODE") >= cpus * local_ranks
+        and os.environ.get("SLURM_CPU_BIND_TYPE") != "none"
+    )
+
+
 def _has_inner_launcher() -> bool:
     names = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
     return any(name in os.environ for name in names)

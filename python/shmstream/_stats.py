@@ -1,13 +1,15 @@
 """How fast a pass goes, and what holds it back."""
 
 import collections
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 
+from shmstream import _native
 from shmstream._reading import Reading
 
 _KEPT_WAITS = 10_000
@@ -29,6 +31,7 @@ class Stats(TypedDict):
     median_wait_ms: float
     p99_wait_ms: float
     wait_share: float
+    threads: int
     cpu_cores: float
     memory_bytes: int
     limit: str | None
@@ -46,17 +49,19 @@ class Clock:
         self._at_first = [0] * 5
         self._counts: Callable[[], list[int]] = lambda: [0] * 5
         self._has_workers = False
+        self._threads = 0
 
     def note_first(self, reading: Reading | None, received: list[int] | None) -> None:
-        """`received` holds the bytes that have come from workers, if there are any."""
+        """`received` holds the bytes that have come from each worker, if there are any."""
         self.batches, self._cpu_at_first = 1, time.process_time()
         self._first = self.latest = time.perf_counter()
         self._has_workers = received is not None
         if reading is not None:
             tally, meter, received = reading.tally, reading.meter, received or [0]
+            self._threads = sum(reading.threads(n, len(received)) for n in range(len(received)))
             self._counts = lambda: [
                 tally.samples,
-                *(meter.read() if meter else [*received, 0, 0, 0]),
+                *(meter.read() if meter else [sum(received), 0, 0, 0]),
             ]
         self._at_first = self._counts()
 
@@ -96,13 +101,35 @@ class Clock:
             median_wait_ms=1000 * median,
             p99_wait_ms=1000 * p99,
             wait_share=self.waited * per_second,
+            threads=self._threads,
             cpu_cores=(cpu - self._cpu_at_first) / (wall - self._first) if seconds else 0,
-            memory_bytes=_memory_bytes(),
+            memory_bytes=memory_bytes(Path("/proc/self")),
             limit=limit,
         )
 
 
-def _memory_bytes() -> int:
+def memory_bytes(process: Path) -> int:
     """What the kernel cannot take back, with shared pages divided among those who map them."""
-    fields = (line.split() for line in Path("/proc/self/smaps_rollup").read_text().splitlines())
-    return 1024 * sum(int(f[1]) for f in fields if f[0] in ("Pss_Anon:", "Pss_Shmem:"))
+    rollup = process / "smaps_rollup"
+    fields = _fields(rollup) if rollup.exists() else []
+    # gVisor lacks the file, and Linux before 5.3 these two lines.
+    sums = [int(words[1]) for words in fields if words[0] in (b"Pss_Anon:", b"Pss_Shmem:")]
+    return 1024 * sum(sums or _kib_by_mapping(process / "smaps"))
+
+
+def _kib_by_mapping(smaps: Path) -> Iterator[int]:
+    in_memory = (b"/dev/", b"/memfd:", b"/SYSV", os.fsencode(_native.roots()[0]) + b"/")
+    is_file, share = False, 0
+    for words in _fields(smaps):
+        if not words[0].endswith(b":"):
+            path = b"".join(words[5:])
+            is_file = path.startswith(b"/") and not path.startswith(in_memory)
+        elif words[0] == b"Pss:":
+            share = int(words[1])
+        elif words[0] == b"Anonymous:":
+            # Of a file, only the pages that this process has changed.
+            yield min(share, int(words[1])) if is_file else share
+
+
+def _fields(path: Path) -> list[list[bytes]]:
+    return [line.split(maxsplit=5) for line in path.read_bytes().split(b"\n") if line]

@@ -44,7 +44,7 @@ class Pool(_dataloader.OwnWorkers):
         self._members: list[_Member] = []
         self._pid = os.getpid()
         self.current_pass = -1
-        self.received = [0]
+        self.received = [0] * task.workers
         self.stop = weakref.finalize(self, _stop, self._members, self._pid)
         with self.starting():
             for number in range(task.workers):
@@ -56,7 +56,7 @@ class Pool(_dataloader.OwnWorkers):
                         target=serve, args=(task, number, theirs), daemon=True
                     )
                     process.start()
-                self._members.append(_Member(number, process, ours, Inbox(self.received)))
+                self._members.append(_Member(number, process, ours, Inbox(self.received, number)))
 
     @property
     def is_usable(self) -> bool:

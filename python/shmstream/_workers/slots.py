@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shmstream._native import memory_file
+
 _ALIGNMENT = 64
 _HEADER = struct.Struct("qq")
 # Smaller arrays are copied out, which is cheap, and lets the labels outlive the images' buffer.
@@ -71,7 +73,7 @@ class Outbox:
         *places, end = _places(sizes)
         slot, descriptor = self.free.pop() if self.free else len(self._slots), None
         if len(self._slots.get(slot, b"")) < end:
-            descriptor = os.memfd_create("shmstream-batch")
+            descriptor = memory_file("shmstream-batch")
             # Spare pages are free until touched, and let batches of varying size share it.
             os.ftruncate(descriptor, 2 * end)
             self._slots[slot] = mmap.mmap(descriptor, 2 * end)
@@ -87,9 +89,9 @@ class Outbox:
 class Inbox:
     """The rank's view of one worker's slots."""
 
-    def __init__(self, received: list[int]) -> None:
-        # Its one item counts bytes.
-        self._received = received
+    def __init__(self, received: list[int], worker: int) -> None:
+        # The bytes that have come from each worker.
+        self._received, self._worker = received, worker
         self._slots: dict[int, mmap.mmap] = {}
         self._leased: set[int] = set()
         # The slots to give back. The garbage collector adds to it, from any thread.
@@ -103,7 +105,7 @@ class Inbox:
         memory = self._slots[slot]
         count, largest = _HEADER.unpack_from(memory)
         sizes = struct.unpack_from(f"{count}q", memory, _HEADER.size)
-        self._received[0] += sum(sizes)
+        self._received[self._worker] += sum(sizes)
         whole = np.frombuffer(memory, np.uint8)
         pickled, *parts = (whole[at : at + n] for at, n in zip(_places(sizes), sizes, strict=False))
         if largest < _LEAST_LEASED_BYTES or len(self._leased) >= _MAX_LEASES:

@@ -4,14 +4,11 @@ import array
 import enum
 import gc
 import hashlib
-import multiprocessing
-import multiprocessing.connection
 import os
 import random
 import signal
 import socket
 import struct
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +17,7 @@ import torch
 
 from shmstream import _dataloader
 from shmstream._workers.failure import Failure
+from shmstream._workers.lifetime import end_with_rank
 from shmstream._workers.slots import Outbox
 
 if TYPE_CHECKING:
@@ -29,8 +27,6 @@ if TYPE_CHECKING:
 ANOTHER, BEGIN, STOP = -1, -2, -3
 # The worker sends its pass's number, a `Kind` and a slot.
 MESSAGE = struct.Struct("qqq")
-
-_ORPHAN_POLL_SECONDS = 0.5
 
 
 class Kind(enum.IntEnum):
@@ -53,7 +49,7 @@ def serve(task: Task, number: int, channel: socket.socket) -> None:
     # Ctrl-C reaches the whole process group, and the rank decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_rank, args=(os.getppid(),), daemon=True).start()
+    end_with_rank()
     torch.set_num_threads(1)
     # Collections then leave the rank's objects alone, and so their pages shared.
     gc.freeze()
@@ -61,16 +57,6 @@ def serve(task: Task, number: int, channel: socket.socket) -> None:
         _Worker(task, number, channel).run()
     except (BrokenPipeError, ConnectionResetError):
         return
-
-
-def _end_with_rank(parent: int) -> None:
-    """Also in the middle of a transform that never returns."""
-    rank = multiprocessing.parent_process()
-    assert rank is not None
-    while os.getppid() == parent:
-        if multiprocessing.connection.wait([rank.sentinel], _ORPHAN_POLL_SECONDS):
-            break
-    os._exit(1)
 
 
 class _Worker:

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import math
-import os
 import socket
 import time
 from collections.abc import Iterator
@@ -156,8 +155,7 @@ def _table(report: dict[str, Any]) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    cpus = text.count(len(os.sched_getaffinity(0)), "CPU")
-    title = (
-        f"{report['node']}: {text.count(len(report['ranks']), 'rank')}, and {cpus} for the first"
-    )
+    ranks = report["ranks"]
+    threads = text.count(ranks[0]["threads"], "thread")
+    title = f"{report['node']}: {text.count(len(ranks), 'rank')}, and {threads} for the first"
     return "\n".join([title, *lines, f"The limit is {_LIMITS[report['total']['limit']]}."])

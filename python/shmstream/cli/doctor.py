@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shmstream import _launchers, _native, _slurm
+from shmstream import _cpus, _launchers, _native, _slurm
 from shmstream.cli import text
 from shmstream.errors import ConfigError
 
@@ -26,6 +26,8 @@ def doctor(arguments: argparse.Namespace) -> int:
         "rank": None,
         "world_size": None,
         "evidence": None,
+        "threads": None,
+        "threads_evidence": None,
         "job": _native.job_name(*_launchers.find_job()[:2]),
         "shared_memory": _room(memory_root),
         "cache": _room(disk_roots[0]) if disk_roots else None,
@@ -39,6 +41,7 @@ def doctor(arguments: argparse.Namespace) -> int:
     ]
     try:
         report |= _launchers.find_rank(is_reading=False)._asdict()
+        report["threads"], report["threads_evidence"] = _threads(report["world_size"])
     except ConfigError as error:
         problems.append(str(error))
     report["problems"] = [problem for problem in problems if problem]
@@ -47,10 +50,21 @@ def doctor(arguments: argparse.Namespace) -> int:
     return 1 if report["problems"] else 0
 
 
+def _threads(world_size: int) -> tuple[int, str]:
+    """Those of a pass without workers or images."""
+    if chosen := _cpus.chosen_threads():
+        return chosen, f"SHMSTREAM_THREADS={chosen}"
+    cpus, evidence = _cpus.find_share(_launchers.count_local_ranks(world_size), world_size)
+    threads = _cpus.threads_of(0, 1, cpus, None, has_images=False)
+    return threads, evidence + ("; more with images or workers" if threads < cpus else "")
+
+
 def _describe(report: dict[str, Any]) -> str:
     rank = "rank {rank} of {world_size} ({evidence})" if report["evidence"] else "rank unknown"
     lines = [f"{report['host']}, process {report['pid']}: {rank.format(**report)}"]
     lines.append(f"job: {report['job']}")
+    if report["threads"]:
+        lines.append("threads: {threads} ({threads_evidence})".format(**report))
     for name in ("shared_memory", "cache"):
         room = report[name]
         where = f"{text.size(room['free_bytes'])} free in {room['path']}" if room else "none"

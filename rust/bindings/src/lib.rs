@@ -25,7 +25,7 @@ mod _native {
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]
-    use crate::regions::{job_name, leave_jobs, roots, survey, survey_caches};
+    use crate::regions::{job_name, leave_jobs, memory_file, roots, survey, survey_caches};
     #[pymodule_export]
     use crate::sources::Bucket;
     #[pymodule_export]

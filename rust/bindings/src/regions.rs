@@ -1,8 +1,9 @@
-//! Listing, cleaning and leaving jobs, and trimming caches.
+//! Listing, cleaning and leaving jobs, trimming caches, and shared memory outside a job.
 
 use std::ffi::OsString;
+use std::io;
+use std::os::fd::{IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use pyo3::prelude::*;
 use shmstream_core::cache::survey::{self as caches, Trim};
 use shmstream_core::pool::JobSettings;
 use shmstream_core::region::{self, Region, cleaner};
+use shmstream_core::sys;
 
 #[derive(IntoPyObject)]
 struct RegionReport {
@@ -113,4 +115,10 @@ pub fn roots() -> (OsString, Vec<OsString>) {
 #[pyfunction]
 pub fn job_name(label: OsString, token: OsString) -> String {
     region::job_name(&label.to_string_lossy(), token.as_bytes())
+}
+
+/// `os.memfd_create`, which conda-forge's Python lacks. The caller closes the descriptor.
+#[pyfunction]
+pub fn memory_file(label: &str) -> io::Result<RawFd> {
+    sys::memory_file(label).map(IntoRawFd::into_raw_fd)
 }

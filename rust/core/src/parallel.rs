@@ -9,9 +9,11 @@ use crate::error::{Error, INTERRUPT_INTERVAL, Interrupt, Result};
 /// The threads for work that waits for a server.
 pub const REQUESTS: usize = 16;
 
-/// Those that this process may use.
+/// For work that one process does alone, as `shmstream._cpus.for_one_process` counts them.
 pub fn cpus() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
+    // Python reports a bad value.
+    let chosen = std::env::var("SHMSTREAM_THREADS").ok().and_then(|text| text.trim().parse().ok());
+    chosen.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from)
 }
 
 /// The results in order. The first failure stops the rest.

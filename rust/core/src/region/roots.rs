@@ -8,13 +8,24 @@ const MEMORY: [u32; 2] = [
     0x0102_1994, // tmpfs
     0x8584_58f6, // ramfs
 ];
-const NETWORK: [u32; 10] = [
+const NETWORK: [u32; 21] = [
     0x0000_6969, // NFS
     0x0bd0_0bd0, // Lustre
     0x4750_4653, // GPFS
     0x00c3_6400, // Ceph
     0x1983_0326, // BeeGFS
     0x1803_1977, // WekaFS
+    0xaad7_aaea, // PanFS
+    0x2003_0528, // OrangeFS
+    0xbeef_dead, // StorNext
+    0x0131_11a8, // IBRIX
+    0x5346_414f, // OpenAFS
+    0x6b41_4653, // the kernel's AFS
+    0x7375_7245, // Coda
+    0x7461_636f, // OCFS2
+    0x0116_1970, // GFS2
+    0x6163_6673, // ACFS
+    0x0000_517b, // SMB
     0xff53_4d42, // CIFS
     0xfe53_4d42, // SMB2
     0x0102_1997, // 9P

@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 use super::locked;
 
 static GENERATION: AtomicU64 = AtomicU64::new(1);
+static FORKS: AtomicU64 = AtomicU64::new(0);
 static CLOSE_IN_CHILD: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -21,6 +22,7 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn after_fork_in_parent() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
     HELD_ACROSS_FORK.take();
 }
 
@@ -51,7 +53,14 @@ pub fn generation() -> u64 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// Holds off forks, and gives the list of descriptors that a child closes.
+/// How often this process has forked. It is exact while forks are held off.
+pub(super) fn count() -> u64 {
+    generation();
+    FORKS.load(Ordering::Relaxed)
+}
+
+/// Holds off forks, and gives the list of descriptors that a child closes. Every fork waits for the
+/// holder, so it must not open or close a file on a file system that can stall.
 pub(super) fn hold_forks() -> MutexGuard<'static, Vec<RawFd>> {
     generation();
     locked(&CLOSE_IN_CHILD)

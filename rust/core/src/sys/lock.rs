@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::Resource;
@@ -33,10 +33,27 @@ pub struct LockFile {
 impl LockFile {
     pub fn open(directory: impl AsFd, name: &str, flags: OFlags) -> io::Result<Self> {
         let flags = flags | OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-        let mut close_in_child = fork::hold_forks();
-        let descriptor = rustix::fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?;
-        close_in_child.push(descriptor.as_raw_fd());
-        Ok(Self { file: ManuallyDrop::new(descriptor.into()), generation: fork::generation() })
+        Self::open_with(|| rustix::fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR))
+    }
+
+    /// Forks go on during `open`, so a child may get a copy of the descriptor, which would keep its
+    /// locks. After a fork the same file is therefore opened again, and the first is never locked.
+    fn open_with(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
+        let mut forks = fork::count();
+        let mut descriptor = open()?;
+        loop {
+            let mut close_in_child = fork::hold_forks();
+            if forks == fork::count() {
+                close_in_child.push(descriptor.as_raw_fd());
+                let file = ManuallyDrop::new(descriptor.into());
+                return Ok(Self { file, generation: fork::generation() });
+            }
+            forks = fork::count();
+            drop(close_in_child);
+            let path = format!("/proc/self/fd/{}", descriptor.as_raw_fd());
+            let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
+            descriptor = rustix::fs::open(path, flags, Mode::empty())?;
+        }
     }
 
     pub fn file(&self) -> &File {
@@ -99,10 +116,55 @@ impl LockFile {
 impl Drop for LockFile {
     fn drop(&mut self) {
         if self.generation == fork::generation() {
+            // Closing can stall too. This closes the file while forks go on, and keeps its number
+            // taken until that is off the list.
+            if let Ok(root) = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+                // SAFETY: both descriptors are open, and the one that is replaced is this value's.
+                unsafe { libc::dup3(root.as_raw_fd(), self.file.as_raw_fd(), libc::O_CLOEXEC) };
+            }
             let mut close_in_child = fork::hold_forks();
             close_in_child.retain(|&descriptor| descriptor != self.file.as_raw_fd());
             // SAFETY: the file is not used again, and no fork has closed it in this process.
             unsafe { ManuallyDrop::drop(&mut self.file) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fork_during_an_open_does_not_wait_and_its_child_keeps_no_lock() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("lock");
+        let mut child = -1;
+        let first = LockFile::open_with(|| {
+            let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let descriptor = rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR);
+            // SAFETY: the child only sleeps and ends, which is safe after a fork.
+            unsafe {
+                child = libc::fork();
+                if child == 0 {
+                    libc::sleep(60);
+                    libc::_exit(0);
+                }
+            }
+            descriptor
+        });
+        assert!(child > 0);
+        let first = first.unwrap();
+        let second = LockFile::open(rustix::fs::CWD, path.to_str().unwrap(), OFlags::empty());
+        let second = second.unwrap();
+        first.try_lock(PIN_BYTE, Access::Exclusive).unwrap();
+        let was_locked = second.is_locked_by_another(PIN_BYTE).unwrap();
+        drop(first);
+        let is_locked = second.is_locked_by_another(PIN_BYTE).unwrap();
+        // SAFETY: `child` is this test's, and has not been waited for.
+        unsafe {
+            libc::kill(child, libc::SIGKILL);
+            libc::waitpid(child, std::ptr::null_mut(), 0);
+        }
+        assert_eq!((was_locked, is_locked), (true, false));
     }
 }

@@ -11,6 +11,8 @@ pub mod mapping;
 pub mod memory;
 
 use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -26,6 +28,11 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn nonce() -> u64 {
     // A forked child inherits the hasher's keys, so the process id goes in too.
     RandomState::new().hash_one(std::process::id())
+}
+
+/// An empty file in memory that no directory holds. `label` only shows in `/proc`.
+pub fn memory_file(label: &str) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::memfd_create(label, rustix::fs::MemfdFlags::CLOEXEC)?)
 }
 
 pub fn nanoseconds(seconds: i64, nanoseconds: i64) -> i64 {
