@@ -78,9 +78,8 @@ class Gpu:
 def _is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_contiguous():
         return True
-    return tensor.permute(
-        sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
-    ).is_contiguous()
+    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(axes).is_contiguous()
 
 
 @functools.cache
