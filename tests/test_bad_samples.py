@@ -66,6 +66,7 @@ def test_the_bad_samples_of_other_ranks_and_splits_do_not_count(plain):
     dataset = StreamingDataset(plain, max_bad_samples=1, rank=0, world_size=2, **options)
     assert len(ids(itertools.islice(StreamingDataLoader(dataset, 2), 20))) == 40
     assert dataset.bad_samples == [0]
+    assert StreamingDataLoader(dataset, 2).stats()["bad_samples"] == 1
     assert ids(StreamingDataLoader(other := dataset.subset([2, 1, 4, 5]), 2)) == [4, 1]
     assert (dataset.bad_samples, other.bad_samples) == ([0], [2])
 

@@ -5,10 +5,8 @@ ranks share are divided here. A wrong count costs time, never correctness.
 """
 
 import contextlib
-import contextvars
 import math
 import os
-from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -22,34 +20,18 @@ _MAX_THREADS, _MAX_IMAGE_THREADS = 16, 64
 # Scripts may stand between a launcher and its ranks.
 _MAX_STEPS_TO_LAUNCHER = 3
 
-_loaders_choice: contextvars.ContextVar[int | None] = contextvars.ContextVar(
-    "threads", default=None
-)
-
 
 class Share(NamedTuple):
     cpus: int
     evidence: str
 
 
-def check_threads(threads: Any) -> int | None:
-    return _arguments.optional_integer("threads", threads, 1, _MAX_CHOSEN_THREADS)
-
-
-@contextlib.contextmanager
-def choosing(threads: int | None) -> Iterator[None]:
-    """Gives a loader's `threads` to the passes that begin meanwhile."""
-    token = _loaders_choice.set(threads)
-    try:
-        yield
-    finally:
-        _loaders_choice.reset(token)
+def check_threads(name: str, threads: Any) -> int | None:
+    return _arguments.optional_integer(name, threads, 1, _MAX_CHOSEN_THREADS)
 
 
 def chosen_threads() -> int | None:
-    """The rank's total, if the loader or the variable states one."""
-    if threads := _loaders_choice.get():
-        return threads
+    """The rank's total, if the variable states one."""
     if not os.environ.get(_VARIABLE):
         return None
     return _variables.number(_VARIABLE, 1, _MAX_CHOSEN_THREADS)

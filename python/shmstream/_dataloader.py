@@ -45,9 +45,11 @@ class Loader(NamedTuple):
     drop_last: bool = False
     workers: int = 0
     is_in_order: bool = True
-    # These are `StreamingDataLoader`'s: whether it turns the shuffle on, and its generator's seed.
+    # The rest is `StreamingDataLoader`'s. Whether it turns the shuffle on:
     shuffles: bool = False
+    # That of its generator.
     seed: int = 0
+    threads: int | None = None
 
     def reads(self, passes: object) -> bool:
         """Whether its dataset is the one with these passes, and no wrapper around it."""

@@ -162,7 +162,7 @@ class _Handover:
             if is_inside:
                 # The rank's membership keeps the pool while workers come and go.
                 passes.source.shards.join(message["job"])
-            message["ranks"] = passes.ranks(is_reading=True)
+            message["ranks"] = passes.ranks(loader, is_reading=True)
             message["settings"] = vars(passes.settings_under(loader, is_reading=True))
             if is_counted:
                 self._watched.append(watched := _Watched(reading := passes.open(loader)))

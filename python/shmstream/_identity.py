@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 
-from shmstream import _accelerate, _launchers
+from shmstream import _accelerate, _cpus, _launchers
 from shmstream._arguments import integer
 from shmstream._launchers import Job
 from shmstream.errors import ConfigError
@@ -19,6 +19,9 @@ class Ranks(NamedTuple):
     everyone: int
     # How many of this rank's batches make a step, when it reads for the others.
     merged: int = 1
+    # Its share of the node's CPUs, and the threads that the user chose. Known only for reading.
+    cpus: int = 1
+    threads: int | None = None
 
 
 class Identity(NamedTuple):
@@ -58,6 +61,13 @@ class Identity(NamedTuple):
 
     def ranks(self, is_reading: bool) -> Ranks:
         """From the arguments, else the process group, else the launcher's variables."""
+        ranks = self._find_ranks(is_reading)
+        if not is_reading:
+            return ranks
+        cpus = _cpus.find_share(ranks.local_ranks, ranks.everyone).cpus
+        return ranks._replace(cpus=cpus, threads=_cpus.chosen_threads())
+
+    def _find_ranks(self, is_reading: bool) -> Ranks:
         if merged := _accelerate.batches_per_step(self.explicit, self.replication):
             return Ranks(0, 1, 1, 1, merged)
         group = _from_group()

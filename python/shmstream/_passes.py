@@ -29,6 +29,7 @@ from shmstream._settings import Settings
 from shmstream._source import Source
 from shmstream._upcoming import Upcoming
 from shmstream._weights import ENDLESS
+from shmstream._workers.lifetime import end_with_rank
 from shmstream.errors import CheckpointError, ConfigError, ShmStreamError, UsageError
 
 _OWN_LOADER = "use StreamingDataLoader, or pass state_dict() the samples that all ranks have taken"
@@ -92,8 +93,11 @@ class Passes:
         vars(self).update(state)
         self.start_afresh(self._ticket)
 
-    def ranks(self, is_reading: bool) -> Ranks:
-        return self._ticket.ranks() if self._ticket else self.identity.ranks(is_reading)
+    def ranks(self, loader: Loader | None, is_reading: bool) -> Ranks:
+        if self._ticket is not None:
+            return self._ticket.ranks()
+        ranks = self.identity.ranks(is_reading)
+        return ranks._replace(threads=loader.threads) if loader and loader.threads else ranks
 
     def job(self) -> Job:
         return self._ticket.job() if self._ticket else self.identity.job()
@@ -105,6 +109,8 @@ class Passes:
         return ranks.rank, self._ticket.place().position, batch_size * ranks.world_size
 
     def joined_reader(self) -> Reader:
+        if get_worker_info() is not None:
+            end_with_rank()
         shards = self.source.shards
         return shards.reader if shards.reader.has_joined else shards.join(self.job())
 
@@ -112,7 +118,7 @@ class Passes:
         settings = self.settings_under(loader, is_reading)
         batch_size = settings.batch_size_under(loader.batch_size if loader else None)
         drop_last = loader is not None and loader.drop_last and self._is_read_plainly(loader)
-        layout = Layout(self.ranks(is_reading), batch_size, settings.tail, drop_last)
+        layout = Layout(self.ranks(loader, is_reading), batch_size, settings.tail, drop_last)
         return Order(self.source, settings, layout)
 
     def settings_under(self, loader: Loader | None, is_reading: bool) -> Settings:
@@ -369,6 +375,7 @@ class Passes:
                 self._upcoming, self._pending = Upcoming.resuming(self._ticket.place()), []
 
     def _begin_in_worker(self) -> Reading:
+        end_with_rank()
         self._follow_ticket()
         info, ticket, upcoming = get_worker_info(), self._ticket, self.upcoming
         assert info is not None

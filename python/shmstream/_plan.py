@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     rank: int
     world_size: int
     local_ranks: int
+    threads: int
     batch_size: int
     worker: int
     workers: int

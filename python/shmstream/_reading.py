@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shmstream import _dataloader, _native
+from shmstream import _cpus, _dataloader, _native
 from shmstream._lightning import Progress
 from shmstream._order import Order
 from shmstream._plan import Plan
@@ -96,10 +96,15 @@ class Reading:
             following = order.plan(order.start_of(at.epoch + 1, at), salts)
             # Workers go on taking turns where the last round ended, so none runs ahead or idle.
             worker = (worker - rounds * -(-order.layout.rank_len(at.left, 0) // turn_len)) % workers
-        share = ranks.rank, ranks.world_size, ranks.local_ranks, batch_size
+        threads = self.threads(self.turns.worker, workers)
+        share = ranks.rank, ranks.world_size, ranks.local_ranks, threads, batch_size
         return Plan(
             order.plan(at, salts), following, tail, *share, worker, workers, turn_len, self._skipped
         )
+
+    def threads(self, worker: int, workers: int) -> int:
+        ranks, images = self.order.layout.ranks, self.order.source.shards.arrangement.images
+        return _cpus.threads_of(worker, workers, ranks.cpus, ranks.threads, bool(images))
 
     def place(self) -> Place:
         """Where the loop is now."""

@@ -31,6 +31,8 @@ class Stats(TypedDict):
     median_wait_ms: float
     p99_wait_ms: float
     wait_share: float
+    # Those that the rank has replaced, in all passes.
+    bad_samples: int
     threads: int
     cpu_cores: float
     memory_bytes: int
@@ -68,7 +70,7 @@ class Clock:
     def note_end(self) -> None:
         self._cpu_at_end = self._cpu_at_end or time.process_time()
 
-    def stats(self, why_not_native: str | None, has_images: bool) -> Stats:
+    def stats(self, why_not_native: str | None, has_images: bool, bad_samples: int) -> Stats:
         counts, seconds = self._counts(), self.latest - self._first
         samples, size, *nanoseconds = (a - b for a, b in zip(counts, self._at_first, strict=True))
         loading, gathering, waiting = (count / 1e9 for count in nanoseconds)
@@ -101,6 +103,7 @@ class Clock:
             median_wait_ms=1000 * median,
             p99_wait_ms=1000 * p99,
             wait_share=self.waited * per_second,
+            bad_samples=bad_samples,
             threads=self._threads,
             cpu_cores=(cpu - self._cpu_at_first) / (wall - self._first) if seconds else 0,
             memory_bytes=memory_bytes(Path("/proc/self")),

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.data import DataLoader, default_collate, default_convert
 
-from shmstream import _arguments, _dataloader, _handover, _iterators, _lightning, _peers
+from shmstream import _arguments, _cpus, _dataloader, _handover, _iterators, _lightning, _peers
 from shmstream._dataloader import Call
 from shmstream._delivery import Delivery
+from shmstream._failed_batches import Uncounted
 from shmstream._reading import Reading
 from shmstream._stats import Clock, Stats
 from shmstream._weights import ENDLESS
@@ -56,6 +57,8 @@ class StreamingDataLoader:
         pin_memory: Whether batches are gathered in pinned memory, if there is a GPU.
         device: Where the batches' tensors are to be. For a GPU they are copied ahead.
         device_transform: Applied to each batch in this process, once it is on the device.
+        threads: How many assemble batches, in the rank and its workers together. By default
+            `SHMSTREAM_THREADS`, or else the rank's share of the CPUs.
         options: The other arguments of `DataLoader`.
     """
 
@@ -92,6 +95,7 @@ class StreamingDataLoader:
         batch_transform: Callable[[Any], Any] | None = None,
         device: torch.device | str | int | None = None,
         device_transform: Callable[[Any], Any] | None = None,
+        threads: int | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(dataset, StreamingDataset):
@@ -109,6 +113,7 @@ class StreamingDataLoader:
         self.prefetch_factor = prefetch_factor
         self.batch_transform = batch_transform
         self.device_transform = device_transform
+        self.threads = threads
         self.device: Any = device
         self._clock: Clock | None = None
         self._pool: Pool | None = None
@@ -144,7 +149,7 @@ class StreamingDataLoader:
     def stats(self) -> Stats:
         """How fast the latest pass has gone in this process, and which stage limits it."""
         return (self._clock or Clock()).stats(
-            self._recipe().why_not_native, self.dataset._has_images
+            self._recipe().why_not_native, self.dataset._has_images, len(self.dataset.bad_samples)
         )
 
     def set_epoch(self, epoch: int) -> None:
@@ -186,7 +191,12 @@ class StreamingDataLoader:
             )
         seed = 0 if self.generator is None else self.generator.initial_seed()
         return _dataloader.Loader(
-            self.dataset, self.batch_size, self.drop_last, shuffles=bool(self.shuffle), seed=seed
+            self.dataset,
+            self.batch_size,
+            self.drop_last,
+            shuffles=bool(self.shuffle),
+            seed=seed,
+            threads=self.threads,
         )
 
     def _recipe(self) -> "_Recipe":
@@ -196,13 +206,15 @@ class StreamingDataLoader:
         transform, generator = self.batch_transform, self.generator
         return _Recipe(self._description(), collate_fn, transform, self.prefetch_factor, generator)
 
-    def _start(self) -> tuple[Iterator[Any], list[int] | None]:
+    def _start(self, begun: list[Reading]) -> tuple[Iterator[Any], list[int] | None]:
         """The batches, and the count of the bytes that workers send."""
         recipe, received = self._recipe(), None
         batches: Iterator[Any]
         if recipe.why_not_native is None and not recipe.batch_transform:
             delivery = Delivery.choose(self.pin_memory, self.device)
             batches = self.dataset._batches(recipe.loader, None, self.prefetch_factor, delivery)
+            if delivery is None and not self.device_transform:
+                return batches, None
         else:
             if self.num_workers:
                 batches = self._start_workers(recipe._replace(depth=None, generator=None))
@@ -211,9 +223,10 @@ class StreamingDataLoader:
                 batches = recipe.batches()
             # After the workers have forked, so that they inherit no CUDA from this.
             if delivery := Delivery.choose(self.pin_memory, self.device):
-                batches = delivery.of(batches)
+                batches = delivery.of(batches, is_from_workers=received is not None)
         transform = self.device_transform
-        return _iterators.Mapped(transform, batches) if transform else batches, received
+        batches = _iterators.Mapped(transform, batches) if transform else batches
+        return Uncounted(batches, begun), received
 
     def _start_workers(self, recipe: "_Recipe") -> Batches:
         loader, pool = recipe.loader._replace(workers=self.num_workers), self._pool
@@ -265,6 +278,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "shuffle": functools.partial(_arguments.choice, choices=(False, True, None)),
     "num_workers": functools.partial(_arguments.integer, least=0),
     "prefetch_factor": functools.partial(_arguments.optional_integer, least=1, most=_MAX_DEPTH),
+    "threads": _cpus.check_threads,
     "device": _device,
     **dict.fromkeys(("batch_transform", "device_transform"), _function),
     **dict.fromkeys(("sampler", "batch_sampler"), _no_sampler),
@@ -376,12 +390,14 @@ class _Pass:
             fit.restore_loaders()
             if fit.is_epoch_spent:
                 raise StopIteration
-        dataset = self._loader.dataset
-        self._clock = self._loader._clock = Clock()
-        with dataset._passes.first_batch_of(self._loader._description()) as begun:
-            self._batches, received = self._loader._start()
-            batch = next(self._batches)
-        self._clock.note_first(begun[-1] if begun else None, received)
-        if begun:
-            self._look, begun[-1].look = begun[-1], weakref.ref(self)
-        return batch
+        loader = self._loader
+        self._clock = loader._clock = Clock()
+        with loader.dataset._passes.first_batch_of(loader._description()) as begun:
+            self._batches, received = loader._start(begun)
+            try:
+                return next(self._batches)
+            # Also if it fails, because the loop may catch that and go on.
+            finally:
+                self._clock.note_first(begun[-1] if begun else None, received)
+                if begun:
+                    self._look, begun[-1].look = begun[-1], weakref.ref(self)

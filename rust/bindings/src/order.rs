@@ -101,6 +101,7 @@ pub struct Plan {
     rank: u64,
     world_size: u64,
     pub local_ranks: u64,
+    pub threads: usize,
     batch_size: u64,
     worker: u64,
     workers: u64,

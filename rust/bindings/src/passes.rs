@@ -52,6 +52,12 @@ impl Tally {
         self.due.store(samples, Relaxed);
     }
 
+    /// Sets what `samples` and `is_over` gave at another time.
+    fn restore(&self, samples: u64, is_over: bool) {
+        self.samples.store(samples, Relaxed);
+        self.is_over.store(is_over, Relaxed);
+    }
+
     fn end(&self) {
         self.is_over.store(true, Relaxed);
     }

@@ -16,7 +16,7 @@ use shmstream_core::format::Progress;
 use shmstream_core::order::{Grouping, Pick};
 use shmstream_core::ring::Ring;
 use shmstream_core::source::SourceFile;
-use shmstream_core::{ErrorKind, Result, parallel};
+use shmstream_core::{ErrorKind, Result};
 
 use crate::convert::{Batch, Converter};
 use crate::errors::{OrRaise, UsageError, interruptibly};
@@ -27,9 +27,6 @@ use crate::regions::job_settings;
 use crate::sources::{Place, StampFields, stamp_fields};
 use crate::targets::Pending;
 
-/// More would only compete for the memory's bandwidth.
-const MAX_THREADS: usize = 16;
-const MAX_IMAGE_THREADS: usize = 64;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// For a sample whose cached file is lost.
 const MAX_READS: usize = 3;
@@ -312,7 +309,7 @@ impl Reader {
     }
 
     fn start(&self, py: Python, plan: Plan, output: Output, depth: Option<u64>) -> PyResult<Pass> {
-        let (share, ranks) = (plan.share()?, plan.local_ranks);
+        let (share, ranks, threads) = (plan.share()?, plan.local_ranks, plan.threads);
         let (settings, following) = plan.into_settings();
         let feed = py.detach(|| self.dataset.feed(settings, following, share, output, ranks));
         let (feed, shortfall) = feed.or_raise()?;
@@ -320,11 +317,7 @@ impl Reader {
             let message = CString::new(shortfall.to_string())?;
             PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
         }
-        let ring = py.detach(|| {
-            let most = if feed.is_slow() { MAX_IMAGE_THREADS } else { MAX_THREADS };
-            let cpus = (parallel::cpus() / (ranks * share.workers) as usize).clamp(1, most);
-            Ring::start(feed, cpus, depth)
-        });
+        let ring = py.detach(|| Ring::start(feed, threads, depth));
         Ok(Pass::new(self.converter.clone(), output, ring.or_raise()?))
     }
 }
