@@ -1,15 +1,13 @@
 """Where a dataset is: a directory, or a URL with the options to reach it."""
 
 import contextlib
-import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 from urllib.parse import unquote
 
-from shmstream import _arguments, _files, _native, _services
+from shmstream import _arguments, _files, _native, _services, _text
 from shmstream._arguments import PathLike
 from shmstream._files import Files
 from shmstream.errors import AccessError, ConfigError, NotFoundError
@@ -33,7 +31,7 @@ class Url:
 
     def __truediv__(self, name: str) -> Self:
         if ".." in (subdirectory := self.subdirectory / name).parts or subdirectory.is_absolute():
-            raise ConfigError(f"{name!r} is not a subdirectory of {self}")
+            raise ConfigError(f"{_arguments.shown(name)} is not a subdirectory of {self}")
         return replace(self, subdirectory=subdirectory)
 
     def address(self) -> _services.Address:
@@ -77,6 +75,10 @@ class Location:
             source.split() if isinstance(source, Url) else _files.split_path(source)
         )
         files = replace(files, patterns=patterns, are_globs=are_globs)
+        if split and (not isinstance(split, str) or _text.without_secrets(split) != split):
+            raise ConfigError(
+                f"split must be a name such as 'train', not {_arguments.shown(split)}"
+            )
         below = "" if patterns else split or ""
         cache = None if local is None else (local, local / below)
         return cls(root / below, cache, None, files, (split, root) if split else None)
@@ -126,11 +128,9 @@ def parse(
         raise ConfigError(f"storage_options must be a dict, not {type(storage_options).__name__}")
     retry = _arguments.integer("download_retry", retry, 0, 10**6)
     if not (isinstance(timeout, int | float) and 0 < timeout <= _MAX_TIMEOUT):
-        raise ConfigError(f"download_timeout must be a positive number of seconds, not {timeout!r}")
+        found = _arguments.shown(timeout)
+        raise ConfigError(f"download_timeout must be a positive number of seconds, not {found}")
     if isinstance(value, str) and _arguments.scheme(value):
         _services.check(name, value)
         return Url(value, dict(storage_options or {}), retry, timeout)
-    # `Path` merges the two slashes.
-    if isinstance(value, os.PathLike) and re.match(r"(s3|gs|azure|hf|https?):/", os.fspath(value)):
-        raise ConfigError(f"{name} is a URL, so pass it as a str and not as a path")
     return _arguments.local_path(name, value)

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from shmstream import _text
+
 _QUIET_SECONDS = 1.0
 # Between two updates on a terminal, and two lines in a log.
 _INTERVALS = 0.2, 15.0
@@ -14,7 +16,7 @@ _BAR_WIDTH = 24
 
 class Progress:
     def __init__(self, title: str, amount: Callable[[int], str] = "{:,}".format) -> None:
-        self._title = title
+        self._title = _text.escaped_line(title)
         self._amount = amount
         self._started = time.monotonic()
         self._due = self._started + _QUIET_SECONDS

@@ -1,8 +1,20 @@
 """Every error is a `ShmStreamError`, and also the built-in type that one would expect to catch."""
 
+from shmstream import _text
+
 
 class ShmStreamError(Exception):
-    """The base of all of shmstream's errors."""
+    """The base of all of shmstream's errors. Its text is safe to print, and to log."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(_safe(each) if isinstance(each, str) else each for each in arguments))
+
+    def add_note(self, note: str) -> None:
+        super().add_note(_safe(note))
+
+
+def _safe(text: str) -> str:
+    return _text.escaped(_text.without_secrets(text))
 
 
 class ConfigError(ShmStreamError, ValueError):

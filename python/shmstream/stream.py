@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shmstream import _location
-from shmstream._arguments import PathLike, choice, local_path, optional_integer, weight
+from shmstream._arguments import PathLike, choice, local_path, optional_integer, shown, weight
 from shmstream._files import FORMATS, Files
 from shmstream._location import Location, Url
 from shmstream.errors import ConfigError
@@ -124,5 +124,5 @@ def streams_of(
     if path is not None or remote is not None or local is not None:
         raise ConfigError("pass streams=, or a path, remote= or local=, not both")
     if not streams or not all(isinstance(stream, Stream) for stream in streams):
-        raise ConfigError(f"streams must be a list of at least one Stream, not {streams!r}")
+        raise ConfigError(f"streams must be a list of at least one Stream, not {shown(streams)}")
     return list(streams)

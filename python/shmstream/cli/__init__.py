@@ -1,17 +1,38 @@
 """The `shmstream` command. Only the commands that read data import torch and numpy."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from shmstream import __version__
+from shmstream import __version__, _text
+from shmstream._arguments import shown, shown_text
 from shmstream._files import FORMATS
 from shmstream.cli import bench, caches, data, doctor, jobs
+from shmstream.cli.text import EscapingOutput
 from shmstream.errors import ShmStreamError
 
 
+class _Parser(argparse.ArgumentParser):
+    """argparse quotes the words that it refuses. This one leaves out their secrets."""
+
+    _words: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._words = sys.argv[1:] if args is None else list(args)
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        for word in sorted(self._words, key=len, reverse=True):
+            # An option's value may be in the same word.
+            for part in filter(None, (word, word.partition("=")[2])):
+                message = message.replace(repr(part), shown(part)).replace(part, shown_text(part))
+        super().error(_text.escaped_line(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="shmstream", description="Tools for jobs and datasets.")
+    parser = _Parser(prog="shmstream", description="Tools for jobs and datasets.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -82,9 +103,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     measure.set_defaults(run=bench.bench)
 
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # The values of unknown options stay out, as in `--token VALUE`.
+        options = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        parser.error(f"unrecognized arguments: {' '.join(options or unknown[:1])}")
     try:
-        exit_status: int = arguments.run(arguments)
+        with contextlib.redirect_stdout(sys.stdout and EscapingOutput(sys.stdout)):
+            exit_status: int = arguments.run(arguments)
     except ShmStreamError as error:
         sys.exit(f"shmstream: {error}")
     except KeyboardInterrupt:
@@ -94,11 +120,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _duration(text: str) -> float:
     if not 0 <= float(text) < 1e6:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a length of time")
+        raise argparse.ArgumentTypeError(f"{shown(text)} is not a length of time")
     return float(text)
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+        raise argparse.ArgumentTypeError(f"{shown(text)} is not a positive number")
     return int(text)

@@ -17,7 +17,9 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 def age(value: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhdw])", value)):
-        raise argparse.ArgumentTypeError(f"{value!r} is not an age such as 90m, 12h or 7d")
+        raise argparse.ArgumentTypeError(
+            f"{_arguments.shown(value)} is not an age such as 90m, 12h or 7d"
+        )
     return int(float(match[1]) * _SECONDS[match[2]])
 
 

@@ -54,7 +54,7 @@ def inspect(arguments: argparse.Namespace) -> int:
         report["sample"] = {name: _summary(value) for name, value in sample.items()}
         lines += [f"Sample {arguments.sample}:"]
         lines += [f"  {name!r}: {value}" for name, value in report["sample"].items()]
-    print(json.dumps(report) if arguments.json else "\n".join(lines))
+    print(json.dumps(report) if arguments.json else text.joined(lines))
     return 0
 
 
@@ -89,7 +89,7 @@ def verify(arguments: argparse.Namespace) -> int:
     if unhashed:
         lines.append(f"The index has no hash for {unhashed}, so a changed value would not show.")
     report = {"shards": len(shards), "without_hash": unhashed, "damaged": damaged}
-    print(json.dumps(report) if arguments.json else "\n".join(lines))
+    print(json.dumps(report) if arguments.json else text.joined(lines))
     return 1 if damaged else 0
 
 
@@ -110,7 +110,7 @@ def convert(arguments: argparse.Namespace) -> int:
     _converting.convert(dataset, out, options, workers, arguments.overwrite)
     report = {"samples": dataset.epoch_size, "output": str(out)}
     line = f"Wrote {text.count(int(dataset.epoch_size), 'sample')} to {out}."
-    print(json.dumps(report) if arguments.json else line)
+    print(json.dumps(report) if arguments.json else text.joined([line]))
     return 0
 
 

@@ -102,9 +102,11 @@ def _finish(
     if arguments.json:
         print(json.dumps(result | {"foreign": survey["foreign"], "failures": survey["failures"]}))
     else:
-        print(*lines, *(f"Not yours, left alone: {path}" for path in survey["foreign"]), sep="\n")
+        foreign = [f"Not yours, left alone: {path}" for path in survey["foreign"]]
+        print(text.joined([*lines, *foreign]))
         for failure in survey["failures"]:
-            print(f"shmstream: {failure['path']}: {failure['error']}", file=sys.stderr)
+            line = f"shmstream: {failure['path']}: {failure['error']}"
+            print(text.joined([line]), file=sys.stderr)
     return 1 if survey["failures"] else 0
 
 

@@ -20,7 +20,8 @@ pyo3::import_exception!(shmstream.errors, UnreachableError);
 pyo3::import_exception!(shmstream.errors, UsageError);
 
 pub fn to_python(error: Error) -> PyErr {
-    let message = error.to_string();
+    // The core's messages have one line, so a newline is a name's. Python escapes the rest.
+    let message = error.to_string().replace('\n', "\\n");
     match error.kind {
         ErrorKind::NotFound => NotFoundError::new_err(message),
         ErrorKind::Denied => AccessError::new_err(message),
