@@ -6,6 +6,7 @@ import http.client
 import os
 import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -20,6 +21,7 @@ import pytest
 from support import free_port, wait_until
 
 KEYS = {"access_key_id": "dummy-key", "secret_access_key": "dummy-secret"}
+_TLS_HANDSHAKE = b"\x16"
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Request:
     url: str
     headers: dict[str, str]
     body: bytes
+    is_secure: bool = False
     # Of the answer's body.
     sent: int = 0
 
@@ -50,6 +53,8 @@ class Answer:
     stall_after: int | None = None
     # Between pieces of 1 kB.
     pause: float = 0
+    # Sent in chunks, so that it needs no length and can differ from one.
+    is_chunked: bool = False
 
     def flip(self, at=-1):
         self.body = bytearray(self.body)
@@ -61,7 +66,11 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, source, latency=0):
+    def __init__(self, source, latency=0, certificate=None):
+        """With a certificate, it also speaks https, on the same port."""
+        self.tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        if certificate:
+            self.tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
         super().__init__(("127.0.0.1", 0), _Handler)
         self.source, self.latency = source, latency
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -76,8 +85,14 @@ class Server(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def finish_request(self, request, client_address):
+        if not self.tls or request.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
+            return super().finish_request(request, client_address)
+        with self.tls.wrap_socket(request, server_side=True) as secure:
+            super().finish_request(secure, client_address)
+
     def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):
+        if not isinstance(sys.exception(), ConnectionError | ssl.SSLError):
             super().handle_error(request, client_address)
 
     def shard_reads(self):
@@ -129,17 +144,24 @@ class _Handler(BaseHTTPRequestHandler):
     def respond(self):
         headers = {name.lower(): value for name, value in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
-        request = Request(self.command, self.path, headers, body)
+        is_secure = isinstance(self.connection, ssl.SSLSocket)
+        request = Request(self.command, self.path, headers, body, is_secure)
         self.server.requests.append(request)
         time.sleep(self.server.latency)
         answer = self.server.answer(request)
         cut = answer.stall_after if answer.reset_after is None else answer.reset_after
         if cut != 0:
             self.send_response(answer.status)
-            for name, value in ({"content-length": len(answer.body)} | answer.headers).items():
+            framing = {"content-length": len(answer.body)}
+            if answer.is_chunked:
+                framing = {"transfer-encoding": "chunked"}
+            for name, value in (framing | answer.headers).items():
                 self.send_header(name, value)
             self.end_headers()
         body = b"" if self.command == "HEAD" else answer.body[:cut]
+        if answer.is_chunked and self.command != "HEAD":
+            chunks = [body[at : at + 100] for at in range(0, len(body), 100)]
+            body = b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in [*chunks, b""])
         step = 1000 if answer.pause else 1 << 20
         for at in range(0, len(body), step):
             request.sent += len(body[at : at + step])
@@ -182,6 +204,16 @@ def running(*command):
 def rclone(protocol, directory, *options):
     address = ("--addr", "127.0.0.1:{port}")
     return running("rclone", "serve", protocol, directory, *address, "--config", "", *options)
+
+
+def make_certificate(directory):
+    """For 127.0.0.1. Its key is beside it."""
+    certificate = directory / "certificate.pem"
+    words = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    words += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    words += ["-keyout", certificate.with_suffix(".key"), "-out", certificate]
+    subprocess.run(words, check=True, capture_output=True)
+    return certificate
 
 
 def backdate(directory, seconds=100):

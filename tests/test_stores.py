@@ -3,13 +3,12 @@
 import json
 import multiprocessing
 import pickle
-import subprocess
 import sys
 import urllib.request
 from pathlib import Path
 
 import pytest
-from servers import KEYS, Answer, backdate, cached, rclone, running
+from servers import KEYS, Answer, backdate, cached, make_certificate, rclone, running
 from support import ids, picture, read, wait_until, write, write_numbered
 from torch.utils.data import DataLoader
 
@@ -175,10 +174,7 @@ def test_web_servers_with_and_without_ranges(tmp_path, server):
 
 
 def test_https_checks_the_certificate(tmp_path, plain, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    words = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-    words += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
-    subprocess.run([*words, "-keyout", key, "-out", certificate], check=True)
+    key = (certificate := make_certificate(tmp_path)).with_suffix(".key")
     with rclone("http", plain, "--cert", certificate, "--key", key) as url:
         url = url.replace("http", "https")
         with pytest.raises(errors.UnreachableError, match="certificate"):

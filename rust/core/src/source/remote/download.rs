@@ -8,13 +8,18 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
+use http::header::ACCEPT_ENCODING;
+use http::{HeaderMap, HeaderValue};
 use object_store::client::{HttpError, HttpErrorKind};
 use object_store::{Error as Fault, GetOptions, ObjectMeta, ObjectStore};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::task::JoinHandle;
 
 use super::client::{Client, Object};
+use super::exchange::{self, ExtraHeaders};
 use super::runtime::Connection;
+use super::stores::Service;
+use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::source::{Handle, Version};
 use crate::sys::nanoseconds;
@@ -140,13 +145,24 @@ async fn send_range(
         if rest.is_empty() {
             return Ok(());
         }
-        let response = request(&*store, object, version, rest).await?;
-        let (mut at, mut body) = (response.range.start, response.into_stream());
+        let response = request(&*store, client.endpoint.service, object, version, rest).await?;
+        let (Range { start: mut at, end: stated_end }, mut body) =
+            (response.range.clone(), response.into_stream());
         while next.load(Relaxed) < end {
             let piece = body.try_next().await?.ok_or_else(cut_short)?;
             let place = |position: u64| (position.saturating_sub(at) as usize).min(piece.len());
             let wanted = piece.slice(place(next.load(Relaxed))..place(end));
             at += piece.len() as u64;
+            // The last piece waits for the body's end: its reader may never ask for more.
+            let mut received = at;
+            while received == stated_end
+                && let Some(more) = body.try_next().await?
+            {
+                received += more.len() as u64;
+            }
+            if received > stated_end {
+                return Err(wrong_length());
+            }
             next.fetch_add(wanted.len() as u64, Relaxed);
             let _ = pieces.send(Ok(wanted)).await;
         }
@@ -160,6 +176,7 @@ async fn send_range(
 /// The answer starts at `range` or before it.
 async fn request(
     store: &dyn ObjectStore,
+    service: Service,
     object: &Object,
     version: &Version,
     range: Range<u64>,
@@ -169,12 +186,26 @@ async fn request(
         Handle::Inode(_) => None,
     };
     let if_match = etag.filter(|etag| !etag.starts_with("W/")).map(String::from);
-    let whole = GetOptions { if_match, ..GetOptions::default() };
+    let mut whole = GetOptions { if_match, ..GetOptions::default() };
+    if service == Service::Google {
+        // Otherwise Google unpacks an object that is marked as gzip, and passes over the range.
+        let accepted = [(ACCEPT_ENCODING, HeaderValue::from_static("gzip"))];
+        whole.extensions.insert(ExtraHeaders(HeaderMap::from_iter(accepted)));
+    }
     let range = (version.has_ranges && range != (0..version.bytes)).then(|| range.into());
     let response = match store.get_opts(&object.key, GetOptions { range, ..whole.clone() }).await {
         Err(Fault::NotSupported { .. }) => store.get_opts(&object.key, whole).await?,
         response => response?,
     };
+    let answer = exchange::last();
+    if let Some(encoding) = answer.content_encoding.or(answer.stored_encoding)
+        && (answer.content_encoding.is_none() || !is_unpacked_by_reader(object))
+    {
+        return Err(unusable(format!(
+            "it has Content-Encoding: {encoding}, so its size is not that of its content. Upload \
+             it without that, either uncompressed or with an ending such as .gz"
+        )));
+    }
     // Not every server heeds If-Match.
     let meta = &response.meta;
     let is_same = match etag.zip(etag_of(meta)) {
@@ -188,12 +219,31 @@ async fn request(
     if !is_same || meta.size != version.bytes {
         return Err(Fault::Precondition { path: String::new(), source: "another version".into() });
     }
+    let stated_bytes = response.range.end - response.range.start;
+    if answer.content_length.is_some_and(|length| length != stated_bytes) {
+        return Err(wrong_length());
+    }
     Ok(response)
+}
+
+/// Going by its name. A tar is unpacked if its first bytes call for that.
+fn is_unpacked_by_reader(object: &Object) -> bool {
+    let name = object.key.as_ref().to_lowercase();
+    Compression::stem(&name) != name || name.ends_with(".tar") || name.ends_with(".tgz")
 }
 
 /// Some servers send an empty one for every object.
 pub fn etag_of(meta: &ObjectMeta) -> Option<&str> {
     meta.e_tag.as_deref().filter(|etag| !etag.trim_matches('"').is_empty())
+}
+
+fn wrong_length() -> Fault {
+    unusable("the answer does not have the length that the server states".into())
+}
+
+/// An answer that another try would not improve.
+fn unusable(problem: String) -> Fault {
+    Fault::Generic { store: "HTTP", source: problem.into() }
 }
 
 fn cut_short() -> Fault {

@@ -19,6 +19,9 @@ const LONGEST_CONNECT: Duration = Duration::from_secs(10);
 const USER_AGENT: &str = concat!("shmstream/", env!("CARGO_PKG_VERSION"));
 /// Values are kept out of messages if their name has one of these in it.
 const SECRET_WORDS: [&str; 4] = ["key", "secret", "token", "proxy_url"];
+/// Settings of the connector, which `object_store` does not have.
+const CA_BUNDLE: &str = "ca_bundle";
+const REFUSED_HOST: &str = "refused_host";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Service {
@@ -68,6 +71,10 @@ impl Endpoint {
             .with_timeout_disabled()
             .with_read_timeout(self.timeout)
             .with_connect_timeout(self.timeout.min(LONGEST_CONNECT));
+        let connector = WatchingConnector {
+            ca_bundle: self.setting(CA_BUNDLE),
+            refused_host: self.setting(REFUSED_HOST),
+        };
         // The client retries, so that one policy covers every fault.
         let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
         macro_rules! configured {
@@ -75,7 +82,7 @@ impl Endpoint {
                 let builder = <$builder>::new()
                     .with_client_options(client)
                     .with_retry(retry)
-                    .with_http_connector(WatchingConnector);
+                    .with_http_connector(connector);
                 let settings = self.settings(route)?.into_iter();
                 settings.fold(builder, |builder, (key, value)| builder.with_config(key, value))
             }};
@@ -102,11 +109,16 @@ impl Endpoint {
         })
     }
 
+    fn setting(&self, name: &str) -> Option<String> {
+        let found = self.defaults.iter().chain(&self.options).rfind(|(key, _)| key == name);
+        found.map(|(_, value)| value.clone())
+    }
+
     fn settings<'a, K: FromStr>(&'a self, route: &'a Route) -> Result<Vec<(K, &'a str)>> {
         let known = |key: &str, value: &'a str| Some((key.parse().ok()?, value));
         let defaults = self.defaults.iter().filter_map(|(key, value)| known(key, value));
         let mut settings: Vec<_> = defaults.collect();
-        for (key, value) in &self.options {
+        for (key, value) in self.options.iter().filter(|(key, _)| key != CA_BUNDLE) {
             let unknown = || Error::config(format_args!("storage_options has no key {key:?} here"));
             settings.push(known(key, value).ok_or_else(unknown)?);
         }
@@ -118,6 +130,8 @@ impl Endpoint {
     fn header_map(&self) -> Result<HeaderMap> {
         let header = |(name, value): &(String, String)| {
             let parsed = HeaderName::from_str(name).ok().zip(HeaderValue::from_str(value).ok());
+            // A whole header that was given as a name is not quoted.
+            let name = name.split([':', ' ']).next().unwrap_or_default();
             let invalid = format_args!("the header {name:?} or its value has an invalid character");
             parsed.ok_or_else(|| Error::config(invalid))
         };
