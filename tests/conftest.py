@@ -37,6 +37,7 @@ os.environ |= {
 _LAUNCHER_PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "NODE_RANK", "TORCHELASTIC_")
 _LAUNCHER_PREFIXES += ("SHMSTREAM_", "SLURM_", "OMPI_", "PMI", "MPI_", "PET_", "SM_")
 _CLOUD_PREFIXES = ("AWS_", "S3_", "GOOGLE_", "GCS_", "AZURE_", "HF_TOKEN", "MOSAICML_")
+_CLOUD_PREFIXES += ("STORAGE_EMULATOR_", "GCE_METADATA_", "NO_GCE_CHECK", "IDENTITY_ENDPOINT")
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +51,8 @@ def shm_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("SHMSTREAM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
+    monkeypatch.setenv("BOTO_CONFIG", str(tmp_path / "boto"))
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path / "gcloud"))
     # So that a test without a server reaches nothing.
     monkeypatch.setenv("AWS_ENDPOINT_URL", "none://nowhere")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")

@@ -91,7 +91,9 @@ class Arrangement:
         else:
             ragged = _choice(ragged)
         if not isinstance(dtypes, Mapping | None):
-            raise ConfigError(f"dtypes must map columns to types, not be {dtypes!r}")
+            raise ConfigError(
+                f"dtypes must map columns to types, not be {_arguments.shown(dtypes)}"
+            )
         names = {str(column): type_name(dtype) for column, dtype in (dtypes or {}).items()}
         pack = pack if isinstance(pack, Pack | None) else Pack(pack)
         max_tokens = _arguments.optional_integer("max_tokens", max_tokens, 1)
@@ -183,7 +185,9 @@ class Arrangement:
 def _choice(choice: Any) -> Ragged:
     found = _NAMED.get(choice) if isinstance(choice, str) else choice
     if not isinstance(found, Ragged):
-        raise ConfigError(f"ragged takes 'pad', 'concat', Pad(...) or Concat(), not {choice!r}")
+        raise ConfigError(
+            f"ragged takes 'pad', 'concat', Pad(...) or Concat(), not {_arguments.shown(choice)}"
+        )
     return found
 
 
@@ -191,7 +195,7 @@ def type_name(dtype: Any) -> str:
     try:
         return np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype).name
     except TypeError:
-        raise ConfigError(f"{dtype!r} is not a type such as 'int64'") from None
+        raise ConfigError(f"{_arguments.shown(dtype)} is not a type such as 'int64'") from None
 
 
 def _treatment(

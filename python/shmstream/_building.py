@@ -61,7 +61,9 @@ def build(
     fn: Callable[[], Iterable[Any]], name: str, persist: PathLike | None, options: Mapping[str, Any]
 ) -> Stream:
     if not callable(fn):
-        raise ConfigError(f"from_generator takes a function that gives the samples, not {fn!r}")
+        raise ConfigError(
+            f"from_generator takes a function that gives the samples, not {_arguments.shown(fn)}"
+        )
     if sources := options.keys() & {"path", "input_dir", "remote", "local", "streams", "split"}:
         raise ConfigError(f"from_generator takes no {min(sources)}=")
     kept = None if persist is None else _arguments.local_path("persist", persist)

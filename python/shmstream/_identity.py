@@ -4,8 +4,13 @@ from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 
+<<<<<<< ours
 from shmstream import _accelerate, _cpus, _launchers
 from shmstream._arguments import integer
+=======
+from shmstream import _accelerate, _launchers
+from shmstream._arguments import integer, shown
+>>>>>>> theirs
 from shmstream._launchers import Job
 from shmstream.errors import ConfigError
 
@@ -118,7 +123,7 @@ def _members(group: Any) -> list[int]:
     if not isinstance(group, dist.ProcessGroup):
         raise ConfigError(
             "process_group must be a ProcessGroup that holds this rank, or one dimension of a "
-            f"DeviceMesh, not {group!r}"
+            f"DeviceMesh, not {shown(group)}"
         )
     return dist.get_process_group_ranks(group)
 

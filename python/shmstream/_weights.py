@@ -33,7 +33,10 @@ def parse_epoch_size(value: Any) -> int | None:
         if not (
             match := re.fullmatch(rf"(\d+(?:\.\d+)?)\s*([{_SUFFIXES}]?)", value.strip().lower())
         ):
-            raise ConfigError(f"epoch_size must be a count such as '500k' or '1.5b', not {value!r}")
+            raise ConfigError(
+                "epoch_size must be a count such as '500k' or '1.5b', "
+                f"not {_arguments.shown(value)}"
+            )
         value = int(Fraction(match[1]) * 1000 ** (_SUFFIXES.index(match[2]) + 1 if match[2] else 0))
     elif isinstance(value, float) and value.is_integer():
         value = int(value)

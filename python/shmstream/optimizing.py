@@ -92,7 +92,7 @@ def optimize(
         key_fn=key_fn,
     )
     if not callable(fn):
-        raise ConfigError(f"fn must be callable, not {fn!r}")
+        raise ConfigError(f"fn must be callable, not {_arguments.shown(fn)}")
     if not (hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__")):
         inputs = list(inputs)
     # Its `len` is one rank's.

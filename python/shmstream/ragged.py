@@ -21,7 +21,7 @@ class Pad:
     def __post_init__(self) -> None:
         _arguments.integer("multiple", self.multiple, 1)
         if not isinstance(self.value, int | float):
-            raise ConfigError(f"the padding must be a number, not {self.value!r}")
+            raise ConfigError(f"the padding must be a number, not {_arguments.shown(self.value)}")
 
 
 @dataclass(frozen=True)

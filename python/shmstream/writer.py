@@ -58,9 +58,11 @@ class MDSWriter:
         progress_bar: bool = False,
     ) -> None:
         if not columns or not all(isinstance(s, str) for pair in columns.items() for s in pair):
-            raise ConfigError(f"columns must map names to encodings, not be {columns!r}")
+            raise ConfigError(
+                f"columns must map names to encodings, not be {_arguments.shown(columns)}"
+            )
         if isinstance(hashes, str):
-            raise ConfigError(f"hashes must be a list of names, not {hashes!r}")
+            raise ConfigError(f"hashes must be a list of names, not {_arguments.shown(hashes)}")
         self._columns = sorted(columns.items())
         self._encoders = [(name, kind, _codecs.encoder(name, kind)) for name, kind in self._columns]
         self._stored: list[_native.ShardBuilder] = []
