@@ -41,8 +41,8 @@ RANK = """
 
     try:
         print("calling", flush=True)
-        persist = os.environ.get("PERSIST")
-        dataset = StreamingDataset.from_generator(generate, name="data", persist=persist)
+        options = {"persist": path, "version": "1"} if (path := os.environ.get("PERSIST")) else {}
+        dataset = StreamingDataset.from_generator(generate, name="data", **options)
         print(json.dumps(ids(StreamingDataLoader(dataset, 5))), flush=True)
     except Exception as error:
         print(json.dumps(f"{type(error).__name__}: {error}"), flush=True)
@@ -148,7 +148,7 @@ def test_persisted_data_is_built_once_for_all_jobs(job, tmp_path):
     assert [results(ranks) for ranks in jobs] == [[list(range(100))]] * 2
     assert len(runs(tmp_path)) == 1
     assert ids(StreamingDataLoader(StreamingDataset(kept), 7)) == list(range(100))
-    with pytest.raises(errors.OutputExistsError, match="another function"):
+    with pytest.raises(errors.OutputExistsError, match="holds version"):
         from_generator(numbered, persist=kept)
 
 

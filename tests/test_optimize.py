@@ -120,7 +120,7 @@ def test_failures_name_their_input_and_a_checkpoint_goes_on(tmp_path):
         return {"id": 1 // (n - 30) * 0 + n if (tmp_path / "broken").exists() else n}
 
     (tmp_path / "broken").touch()
-    options = {"num_workers": 2, "use_checkpoint": True}
+    options = {"num_workers": 2, "use_checkpoint": True, "version": "1"}
     with pytest.raises(ZeroDivisionError, match="for input 30"):
         optimize(fn, range(40), tmp_path / "d", **options)
     for path in [tmp_path / "broken", *tmp_path.glob("ran-*")]:

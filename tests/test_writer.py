@@ -162,7 +162,8 @@ def test_exist_ok_replaces_the_dataset_and_nothing_else(tmp_path):
         writer.write({"id": 7})
         with pytest.raises(FileExistsError, match="another writer"):
             MDSWriter(out=directory, columns=ID, exist_ok=True)
-    assert set(files(directory)) == {"index.json", "notes.txt", "shard.00000.mds"}
+    (shard,) = directory.glob("shard.00000.*.mds")
+    assert set(files(directory)) == {"index.json", "notes.txt", shard.name}
     assert list(StreamingDataset(directory)) == numbered([7])
     with pytest.raises(UsageError, match="finished"):
         writer.write({"id": 8})

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import hashlib
 import itertools
@@ -13,13 +12,13 @@ import re
 import shutil
 import sys
 import traceback
-import types
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from shmstream import _arguments, _index_file, _launchers, _native, _shards
+from shmstream import _arguments, _index_file, _launchers, _locks, _native, _sameness, _shards
 from shmstream._arguments import PathLike
+from shmstream._directory import Directory, storage_errors
 from shmstream._identity import Identity
 from shmstream._launchers import Job
 from shmstream._location import Location
@@ -57,18 +56,39 @@ class _Built(Stream):
         return dataclasses.replace(super()._locate(*arguments), workshop=self._location.workshop)
 
 
+class _Call(NamedTuple):
+    """What tells one call's data from another's, as a persisted dataset records it."""
+
+    name: str
+    # The user's word for the function and all that it reads. Without one, `code` has their digest.
+    version: str | None
+    code: str
+    python: str = sys.implementation.cache_tag
+
+
 def build(
-    fn: Callable[[], Iterable[Any]], name: str, persist: PathLike | None, options: Mapping[str, Any]
+    fn: Callable[[], Iterable[Any]],
+    name: str,
+    persist: PathLike | None,
+    version: str | int | None,
+    options: Mapping[str, Any],
 ) -> Stream:
     if not callable(fn):
-        raise ConfigError(f"from_generator takes a function that gives the samples, not {fn!r}")
+        raise ConfigError(
+            f"from_generator takes a function that gives the samples, not {type(fn).__name__}"
+        )
     if sources := options.keys() & {"path", "input_dir", "remote", "local", "streams", "split"}:
         raise ConfigError(f"from_generator takes no {min(sources)}=")
     kept = None if persist is None else _arguments.local_path("persist", persist)
     limits = [_arguments.byte_count(n, options.get(n), 0) for n in ("shm_limit", "cache_limit")]
-    code, words = _digest(_recipe(fn)), [w for w in sys.argv[1:] if not w.startswith("--local")]
+    version = _sameness.version(version)
+    code = ""
+    if version is None:
+        code = _sameness.certain_digest(fn, "persist") if kept else _sameness.likeness(fn)
+    call = _Call(str(name), version, code)
     _CALLS[name] += 1
-    key = _digest([name, _CALLS[name], code, words, str(kept)])
+    words = [word for word in sys.argv[1:] if not word.startswith("--local")]
+    key = _digest([call, _CALLS[name], words, str(kept)])
     job = _job(key, options)
     _shards.leave_jobs_at_exit(os.getpid())
     workshop = _native.Workshop(job.label, job.token, (limits[0], limits[1]), int(key, 16))
@@ -79,9 +99,9 @@ def build(
             raise BuildError(f"building {name!r} failed in another process:\n\n{failure}")
         try:
             if kept is None:
-                _build_for_job(fn, code, workshop, is_limited=limits[0] is not None)
+                _build_for_job(fn, call, workshop, is_limited=limits[0] is not None)
             else:
-                _build_to_keep(fn, code, kept)
+                _build_to_keep(fn, call, kept)
         except Exception:
             workshop.post_failure(_tail(traceback.format_exc()))
             raise
@@ -129,31 +149,6 @@ def _digest(value: object) -> str:
     return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
 
 
-def _recipe(value: Any, depth: int = 0) -> object:
-    """A function's code and the plain values that it was given: the same on every rank."""
-    parts: Iterable[Any] = ()
-    if isinstance(value, str | bytes | int | float | range | os.PathLike | None):
-        return value
-    if isinstance(value, functools.partial):
-        parts = value.func, value.args, value.keywords
-    elif isinstance(value, types.MethodType):
-        parts = (value.__func__,)
-    elif isinstance(value, types.FunctionType):
-        cells = [_content(cell) for cell in value.__closure__ or ()]
-        parts = value.__code__, value.__defaults__, value.__kwdefaults__, cells
-    elif isinstance(value, types.CodeType):
-        parts = value.co_code, value.co_names, value.co_consts
-    elif isinstance(value, tuple | list | dict):
-        parts = itertools.islice(value.items() if isinstance(value, dict) else value, 1000)
-    return [_recipe(part, depth + 1) for part in parts] if depth < 8 else None
-
-
-def _content(cell: types.CellType) -> Any:
-    """Not a list or dict, which the function may be filling."""
-    with contextlib.suppress(ValueError):
-        return None if isinstance(cell.cell_contents, list | dict) else cell.cell_contents
-
-
 def _description(directory: Path) -> dict[str, Any]:
     path = directory / _DESCRIPTION
     try:
@@ -161,13 +156,13 @@ def _description(directory: Path) -> dict[str, Any]:
         Structure(description["structure"]).restorer(is_batch=False, stays_flat=False)
     except FileNotFoundError:
         raise OutputExistsError(f"{directory} holds a dataset that no generator built") from None
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+    except _index_file.SHAPE_ERRORS as error:
         raise CorruptDataError(f"{path} is damaged: delete its directory") from error
     return description
 
 
 def _build_for_job(
-    fn: Callable[[], Iterable[Any]], code: str, workshop: _native.Workshop, is_limited: bool
+    fn: Callable[[], Iterable[Any]], call: _Call, workshop: _native.Workshop, is_limited: bool
 ) -> None:
     directory = workshop.places()[0][0]
     if (directory / _index_file.NAME).exists():
@@ -180,44 +175,64 @@ def _build_for_job(
     if is_limited:
         rooms[directory] -= sum(f.lstat().st_size for f in directory.parent.glob("built.*/*"))
     try:
-        _write(fn, code, directory, functools.partial(_SpillingWriter, rooms))
+        _write(fn, call, directory, functools.partial(_SpillingWriter, rooms))
     except BaseException:
         for place in rooms:
             shutil.rmtree(place, ignore_errors=True)
         raise
 
 
-def _build_to_keep(fn: Callable[[], Iterable[Any]], code: str, directory: Path) -> None:
+def _build_to_keep(fn: Callable[[], Iterable[Any]], call: _Call, directory: Path) -> None:
     index = directory / _index_file.NAME
     if not index.exists():
-        with _index_file.storage_errors(f"write to {directory}"):
-            directory.mkdir(parents=True, exist_ok=True)
-            lock = (directory / ".lock").open("a")
-        with lock:
-            try:
-                # Against other jobs and nodes.
-                fcntl.lockf(lock, fcntl.LOCK_EX)
-            except OSError:
-                if (directory / _index_file.UNFINISHED_NAME).exists():
-                    raise OutputExistsError(
-                        f"{directory} has no locks to tell whether it is still being built: wait "
-                        "for that build, or delete the directory"
-                    ) from None
+        # Against other jobs and nodes. The writer's own lock comes only after the first sample.
+        lock = _locks.FileLock(directory / f"{_locks.NAME}-build", waits=True)
+        try:
+            if not lock.is_exclusive and (directory / _index_file.UNFINISHED_NAME).exists():
+                raise OutputExistsError(
+                    f"{directory} has no locks to tell whether it is still being built: wait for "
+                    "that build, or delete the directory"
+                )
             if not index.exists():
-                _write(fn, code, directory, functools.partial(MDSWriter, exist_ok=True))
-    description = _description(directory)
-    if (
-        description.get("python") == sys.implementation.cache_tag
-        and description.get("code") != code
-    ):
+                _write(fn, call, directory, functools.partial(MDSWriter, exist_ok=True))
+        finally:
+            lock.release()
+    with storage_errors(f"read {directory}"):
+        difference = _difference(_description(directory), call, index.read_bytes())
+    if difference is not None:
         raise OutputExistsError(
-            f"{directory} was built by another function, or with other arguments: delete it or "
-            "choose another directory"
+            f"{directory} {difference}. To build this call's data, delete it or choose another "
+            "directory."
         )
 
 
+def _difference(description: Mapping[str, Any], call: _Call, index: bytes) -> str | None:
+    """Why the persisted data may not be this call's. Version 0.1.0 noted only code and python."""
+    if description.get("index") not in (None, _digest(index)):
+        return "holds a dataset that has replaced the one that was built there"
+    if description.get("name") not in (None, call.name):
+        return f"was built under the name {description['name']!r}"
+    # Where the user gave none, the digest of the function serves as the version.
+    version = description.get("version") or description.get("code")
+    if call.version is not None:
+        return None if call.version == version else f"holds version {version!r}"
+    if description.get("version"):
+        return f"holds version {version!r}, and this call states none"
+    if "name" not in description or description.get("python") != call.python:
+        return (
+            "was built by shmstream 0.1.0 or another version of Python, so its function cannot be "
+            f"compared. If it holds this call's data, pass version={version!r}"
+        )
+    if call.code != version:
+        return "was built by another function, or with other values in what that uses"
+    return None
+
+
 def _write(
-    fn: Callable[[], Iterable[Any]], code: str, directory: Path, writer_of: Callable[..., MDSWriter]
+    fn: Callable[[], Iterable[Any]],
+    call: _Call,
+    directory: Path,
+    writer_of: Callable[..., MDSWriter],
 ) -> None:
     samples = iter(fn())
     first = list(itertools.islice(samples, 1))
@@ -231,9 +246,9 @@ def _write(
             except ValueError as error:
                 raise SampleError(f"sample {number}: {error}") from None
             writer.write(flat)
-        python = sys.implementation.cache_tag
-        description = {"structure": structure.root, "code": code, "python": python}
-        (directory / _DESCRIPTION).write_text(json.dumps(description))
+        index = _digest(_index_file.encode(writer._stored_shards(), {}))
+        description = {"structure": structure.root, "index": index, **call._asdict()}
+        Directory(directory).write(_DESCRIPTION, json.dumps(description).encode(), is_durable=True)
 
 
 class _SpillingWriter(MDSWriter):
@@ -253,7 +268,7 @@ class _SpillingWriter(MDSWriter):
             )
         self._rooms[place] -= size
         if place != first:
-            with _index_file.storage_errors(f"write to {place}"):
+            with storage_errors(f"write to {place}"):
                 place.mkdir(exist_ok=True)
                 (first / name).symlink_to(place / name)
         return shard.store(name, place, None)

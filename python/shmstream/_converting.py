@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from shmstream import _codecs, _native
+from shmstream import _codecs, _native, _sameness
 from shmstream._location import Url
 from shmstream._part_workers import Part
-from shmstream._parts import Work, write_in_parts
+from shmstream._parts import PartWriter, Work, write_in_parts
 from shmstream._progress import Progress
 from shmstream.dataset import StreamingDataset
 from shmstream.errors import ConfigError, SampleError
@@ -36,22 +36,32 @@ def convert(
     dataset: Stored, out: Path | Url, options: dict[str, Any], workers: int, overwrite: bool
 ) -> None:
     """`options` are the writer's."""
-    source, shards = dataset._passes.source, dataset._passes.source.shards
+    shards = dataset._passes.source.shards
     root, place = (
         os.path.realpath(p) if isinstance(p, Path) else str(p)
         for p in (shards.locations[0].root, out)
     )
     if f"{root}/".startswith(f"{place}/"):
         raise ConfigError(f"{out} holds the source: choose another directory")
+    if dataset.shuffle_seed and not dataset.shuffle:
+        raise ConfigError("--seed goes with --shuffle")
+    if shards.locations[0].files.dtype and shards.reader.format(0) != "tokens":
+        raise ConfigError("--dtype is for token files, and the source is not of those")
     MDSWriter._check_options(**options)
     columns, extra = _columns(shards.reader.schemas(), shards.request.columns)
     if shards.structure is not None:
         extra["structure"] = shards.structure.root
     size = sum(size for _, size in shards.reader.shard_sizes(0))
     parts = max(size // _PART_BYTES, min(size // _LEAST_PART_BYTES, 2 * workers))
-    identity = [source.fingerprints, columns, options, dataset.shuffle, dataset.shuffle_seed]
+    identity = [
+        _sameness.stored_data(dataset),
+        columns,
+        options,
+        dataset.shuffle,
+        dataset.shuffle_seed,
+    ]
     write = functools.partial(_write_part, dataset, columns, extra, options)
-    work = Work(write, int(dataset.epoch_size), parts, identity)
+    work = Work(write, int(dataset.epoch_size), parts, identity, dataset)
     with Progress("shmstream: samples") as progress:
         mode = "overwrite" if overwrite else None
         write_in_parts(work, out, mode, "pass --overwrite", workers, "fork", progress)
@@ -95,7 +105,7 @@ def _write_part(
         dataset.set_epoch(0)
         opened = dataset.skip(items.start)._read(_native.Reader.read_samples)
         try:
-            with MDSWriter(columns=columns, out=place, exist_ok=True, **options) as writer:
+            with PartWriter(columns=columns, out=place, exist_ok=True, **options) as writer:
                 writer._extra = extra
                 for done, sample in enumerate(itertools.islice(opened, len(items))):
                     for name in dumped:

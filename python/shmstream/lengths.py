@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from shmstream import _launchers, _lengths, _native, _output
+from shmstream import _launchers, _lengths, _lengths_file, _native
 from shmstream._arguments import PathLike
 from shmstream._arrangement import PLAIN
+from shmstream._directory import Directory
 from shmstream._files import Files
 from shmstream._lengths import Lengths, Record
 from shmstream._location import Location, Url, parse
@@ -36,9 +37,8 @@ def record_lengths(
     reader = _alone(Shards.plain(location, [column]))
     record = _recorded(reader, 0)
     columns = {**record.columns, column: _scan(reader, column)}
-    _output.replace(
-        _root(reader, location), _name(reader, 0), record._replace(columns=columns).encode()
-    )
+    content = _lengths_file.encode(record._replace(columns=columns), _last_shard(reader, 0))
+    Directory(found_root(reader, 0, location)).write(_name(reader, 0), content)
 
 
 def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
@@ -82,17 +82,26 @@ def _name(reader: _native.Reader, stream: int) -> str:
     return f"lengths-{reader.index_digest(stream):016x}.npz"
 
 
-def _root(reader: _native.Reader, location: Location) -> Path | Url:
+def found_root(reader: _native.Reader, stream: int, location: Location) -> Path | Url:
     """Where the files were found."""
-    is_above = location.split is not None and reader.root(0) == str(location.split[1])
+    is_above = location.split is not None and reader.root(stream) == str(location.split[1])
     return location.split[1] if location.split and is_above else location.root
 
 
+def _last_shard(reader: _native.Reader, stream: int) -> str:
+    """Empty unless the stream is MDS: in other formats, the file's own name tells the data."""
+    count = reader.shard_count(stream) if reader.format(stream) == "mds" else 0
+    return reader.shard_files(stream, count - 1)[0] if count else ""
+
+
 def _recorded(reader: _native.Reader, stream: int) -> Record:
-    content = b""
-    # S3 refuses to say that an object is missing unless one may list the bucket.
-    with contextlib.suppress(NotFoundError, AccessError):
-        content = reader.read_file(stream, _name(reader, stream))
+    def read(name: str) -> bytes:
+        # S3 refuses to say that an object is missing unless one may list the bucket.
+        with contextlib.suppress(NotFoundError, AccessError):
+            return reader.read_file(stream, name)
+        return b""
+
+    content = _lengths_file.read(read, _name(reader, stream), _last_shard(reader, stream))
     return Record.decode(content, reader.shard_sizes(stream))
 
 

@@ -7,16 +7,16 @@ import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-from shmstream import _index_file, _lengths, _location, _output
+from shmstream import _index_file, _lengths, _lengths_file
 from shmstream._arguments import PathLike
-from shmstream._index_file import NAME, PLAN_NAME, SHARD_NAME, UNFINISHED_NAME
+from shmstream._directory import Directory, parse_output, storage_errors
+from shmstream._index_file import NAME, PLAN_NAME, SHARD_NAME, UNFINISHED_NAME, Entries
 from shmstream._lengths import Record
 from shmstream._location import Url
+from shmstream._output import Output
 from shmstream.errors import ConfigError, CorruptDataError, NotFoundError, OutputExistsError
-
-Shards = list[dict[str, Any]]
 
 
 def merge_index(
@@ -38,35 +38,43 @@ def merge_index(
     if isinstance(root_or_indexes, str | os.PathLike) != (out is None):
         raise ConfigError("call merge_index(root) or merge_index(indexes, out)")
     parse = functools.partial(
-        _location.parse, storage_options=storage_options, timeout=download_timeout
+        parse_output, storage_options=storage_options, timeout=download_timeout
     )
-    with _index_file.storage_errors("merge the indexes"):
+    with storage_errors("merge the indexes"):
         if isinstance(root_or_indexes, str | os.PathLike):
-            root = Root(parse("root", root_or_indexes))
+            root = Root(Directory(parse("root", root_or_indexes)))
             indexes = _topmost_indexes(root)
         else:
-            root = Root(parse("out", out or "."))
+            root = Root(Directory(parse("out", out or ".")))
             indexes = [root.relative(parse("an index", path)) for path in root_or_indexes]
         if not indexes:
             raise NotFoundError(f"there is no {NAME} below {root.place} to merge")
-        if root.has(NAME):
-            raise OutputExistsError(f"{root.place / NAME} exists: delete it to merge again")
-        root.publish(indexes)
+        merged = root.merged(indexes)
+        with Output(root.place, None) as output:
+            if NAME in output.names:
+                raise OutputExistsError(f"{root.place / NAME} exists: delete it to merge again")
+            output.switch(*merged)
+
+
+class _Index(NamedTuple):
+    path: PurePosixPath
+    shards: Entries
+    extra: dict[str, Any]
+    # Its name in its own directory.
+    last_shard: str
 
 
 class Root:
     """A directory or prefix with datasets below it."""
 
-    def __init__(self, place: Path | Url) -> None:
-        self.place = place
-        self._bucket = _output.writable(place) if isinstance(place, Url) else None
-        self._extras: dict[PurePosixPath, dict[str, Any]] = {}
+    def __init__(self, directory: Directory) -> None:
+        self.directory, self.place = directory, directory.place
 
     @functools.cached_property
     def files(self) -> list[PurePosixPath]:
-        if self._bucket is not None:
-            return list(map(PurePosixPath, self._bucket.list()))
-        path = Path(str(self.place))
+        if self.directory.bucket is not None:
+            return list(map(PurePosixPath, self.directory.names()))
+        path = self.directory.path()
         return list(_files_below(path, PurePosixPath(), {path.resolve()}))
 
     def relative(self, index: Path | Url) -> PurePosixPath:
@@ -75,66 +83,50 @@ class Root:
             raise ConfigError(f"{index} is not below {self.place}, where the merged index goes")
         return path
 
-    def shards_of(self, index: PurePosixPath) -> Shards:
+    def shards_of(self, index: PurePosixPath) -> Entries:
         """With their names as seen from the root."""
-        path, text = self.place / str(index), self.read(index)
-        try:
-            content = json.loads(text)
-            if content["version"] != _index_file.VERSION:
-                raise ValueError(f"its version is {content['version']}")
-            shards: Shards = list(content["shards"])
-            if shards:
-                self._extras[index] = dict(content.get(_index_file.EXTRA_KEY, {}))
-            for shard in shards:
-                for key in ("raw_data", "zip_data", "raw_meta", "zip_meta"):
-                    if key == "raw_data" or shard.get(key):
-                        shard[key]["basename"] = str(index.parent / shard[key]["basename"])
-        except (KeyError, RecursionError, TypeError, ValueError) as error:
-            raise CorruptDataError(f"{path} is not an MDS index: {error!r}") from error
-        return shards
+        return self._read(index).shards
 
     def extra_of(self, index: PurePosixPath) -> dict[str, Any] | None:
         """`None` if it has no samples."""
-        return self._extras[index] if self.shards_of(index) else None
+        return part.extra if (part := self._read(index)).shards else None
 
-    def has(self, name: str) -> bool:
-        path = self.place / name
-        return path.exists() if isinstance(path, Path) else PurePosixPath(name) in self.files
-
-    def delete(self, name: PurePosixPath) -> None:
-        if self._bucket is not None:
-            return self._bucket.delete(str(name))
-        Path(str(self.place), name).unlink(missing_ok=True)
-
-    def publish(self, indexes: list[PurePosixPath]) -> None:
-        parts = [(index, self.shards_of(index)) for index in indexes]
-        filled = [index for index, shards in parts if shards]
-        extra = self._extras[filled[0]] if filled else {}
-        if other := next((index for index in filled if self._extras[index] != extra), None):
+    def merged(self, indexes: list[PurePosixPath]) -> tuple[Entries, dict[str, Any], Record]:
+        """The shards, the extra and the lengths of one index for these."""
+        parts = list(map(self._read, indexes))
+        filled = [part for part in parts if part.shards]
+        extra = filled[0].extra if filled else {}
+        if other := next((part for part in filled if part.extra != extra), None):
             raise ConfigError(
-                f"the samples of {self.place / str(other)} differ in their nesting or types from "
-                f"those of {self.place / str(filled[0])}: {self._extras[other]} against {extra}"
+                f"the samples of {self.place / str(other.path)} differ in their nesting or types "
+                f"from those of {self.place / str(filled[0].path)}: {other.extra} against {extra}"
             )
-        lengths = Record.joined([self._lengths(*part) for part in parts])
-        if lengths.columns:
-            _output.replace(self._bucket or self.place, _lengths.NAME, lengths.encode())
-        index = _index_file.encode([shard for _, own in parts for shard in own], extra)
-        if self._bucket is not None:
-            self._bucket.write(NAME, index)
-        else:
-            _index_file.IndexDraft(Path(str(self.place))).publish(index)
+        lengths = Record.joined(list(map(self._lengths, parts)))
+        return [shard for part in parts for shard in part.shards], extra, lengths
 
-    def _lengths(self, index: PurePosixPath, shards: Shards) -> Record:
+    def _read(self, index: PurePosixPath) -> _Index:
+        content = self.directory.read(str(index))
         try:
-            return Record.decode(self.read(index.parent / _lengths.NAME), _lengths.sizes_in(shards))
-        except (FileNotFoundError, KeyError):
-            # Any size marks it as a part whose lengths are unknown.
-            return Record([(1, 1)] * len(shards), {})
+            shards, extra = _index_file.decode(content)
+        except _index_file.SHAPE_ERRORS as error:
+            path = self.place / str(index)
+            raise CorruptDataError(f"{path} is not an MDS index: {error!r}") from error
+        last_shard = _lengths_file.last_shard_in(shards)
+        for shard in shards:
+            for file in _index_file.files_of(shard):
+                file["basename"] = str(index.parent / file["basename"])
+        return _Index(index, shards, extra, last_shard)
 
-    def read(self, name: PurePosixPath) -> bytes:
-        if self._bucket is not None:
-            return self._bucket.read(str(name))
-        return Path(str(self.place), name).read_bytes()
+    def _lengths(self, index: _Index) -> Record:
+        def read(name: str) -> bytes:
+            return self.directory.read_if_there(str(index.path.with_name(name)))
+
+        try:
+            content = _lengths_file.read(read, _lengths.NAME, index.last_shard)
+            return Record.decode(content, _lengths.sizes_in(index.shards))
+        except KeyError:
+            # Any size marks it as a part whose lengths are unknown.
+            return Record([(1, 1)] * len(index.shards), {})
 
 
 def _files_below(root: Path, part: PurePosixPath, visited: set[Path]) -> Iterator[PurePosixPath]:
@@ -153,7 +145,9 @@ def _files_below(root: Path, part: PurePosixPath, visited: set[Path]) -> Iterato
 def _topmost_indexes(root: Root) -> list[PurePosixPath]:
     """An index that was merged earlier must cover everything below it."""
     files = [file for file in root.files if not any(part[0] == "." for part in file.parts)]
-    if plan := next((file for file in files if file.name == PLAN_NAME), None):
+    marks = [file for file in files if file.name in (PLAN_NAME, UNFINISHED_NAME)]
+    marks = [file for file in marks if root.directory.read_if_there(str(file))]
+    if plan := next((file for file in marks if file.name == PLAN_NAME), None):
         raise CorruptDataError(
             f"{root.place / str(plan.parent)} is unfinished: run optimize or convert to its end"
         )
@@ -164,6 +158,11 @@ def _topmost_indexes(root: Root) -> list[PurePosixPath]:
         raise CorruptDataError(
             f"{root.place / str(part)} has no {NAME}: its writer failed or is still at work. "
             "Write that part again, or remove it."
+        )
+    if replaced := _directories(marks, UNFINISHED_NAME.__eq__):
+        raise CorruptDataError(
+            f"{root.place / str(min(replaced))} may still hold its old dataset: the writer that "
+            f"replaces it failed or is at work. Write it again, or delete its {UNFINISHED_NAME}."
         )
 
     @functools.cache

@@ -3,23 +3,34 @@
 import functools
 import inspect
 import itertools
+import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from shmstream import _arguments, _location, _peers
+from torch.utils.data import IterableDataset
+
+from shmstream import _arguments, _peers, _sameness
 from shmstream._arguments import PathLike
+from shmstream._directory import parse_output
 from shmstream._part_workers import Part
-from shmstream._parts import Work, write_in_parts
+from shmstream._parts import PartWriter, Work, write_in_parts
 from shmstream._progress import Progress
 from shmstream._structure import Structure
 from shmstream.dataset import StreamingDataset
 from shmstream.errors import ConfigError, SampleError
+from shmstream.tokens import TokensLoader
 from shmstream.writer import MDSWriter
 
 # More even out the load and lose less to an interruption, but each ends in a short shard.
 _PARTS_PER_WORKER = {False: 4, True: 16}
 _FAST_DEV_RUN_INPUTS = 10
+
+
+class _ShardLimit(NamedTuple):
+    most: int | None
+    is_of_tokens: bool
 
 
 def optimize(
@@ -33,10 +44,11 @@ def optimize(
     num_workers: int | None = None,
     mode: str | None = None,
     use_checkpoint: bool = False,
+    version: str | int | None = None,
     item_loader: Any = None,
     start_method: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
-    fast_dev_run: bool = False,
+    fast_dev_run: bool | int = False,
     verbose: bool = True,
     # LitData's
     input_dir: Any = None,
@@ -65,18 +77,20 @@ def optimize(
 
     Args:
         fn: Runs in worker processes.
-        inputs: A list, or any map-style dataset.
+        inputs: A list, or any map-style dataset. Any other iterable is first read into a list.
         output_dir: An empty or missing directory, or a URL.
-        chunk_size: The most samples in a shard. With an `item_loader` it has no effect.
+        chunk_size: The most samples in a shard. With a `TokensLoader`, the most tokens.
         chunk_bytes: The most bytes in a shard before compression. By default, 64 MiB.
         compression: As for `MDSWriter`.
         num_workers: By default, one for each CPU.
         mode: "append" or "overwrite", for a directory that holds a dataset.
-        use_checkpoint: Whether to go on from where a call with as many inputs was interrupted.
+        use_checkpoint: Whether to go on from where the same call was interrupted.
+        version: With `use_checkpoint`, stands for `fn` and all that it and `inputs` read. It is
+            required where shmstream cannot tell by itself whether those are the same.
         item_loader: A `TokensLoader`, if the samples are runs of tokens.
         start_method: By default "fork", with which `fn` need not be picklable.
         storage_options: Credentials and settings for the URL.
-        fast_dev_run: Whether to take only ten inputs.
+        fast_dev_run: Whether to take only ten inputs, or else how many.
         verbose: Whether to show progress.
 
     Of the other keywords, those that only tune LitData's internals have no effect, and the rest
@@ -92,42 +106,79 @@ def optimize(
         key_fn=key_fn,
     )
     if not callable(fn):
-        raise ConfigError(f"fn must be callable, not {fn!r}")
-    if not (hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__")):
-        inputs = list(inputs)
-    # Its `len` is one rank's.
-    count = inputs.num_samples if isinstance(inputs, StreamingDataset) else len(inputs)
-    if not count:
-        raise ConfigError("there are no inputs")
-    mode = mode and _arguments.choice("mode", mode, ("append", "overwrite"))
+        raise ConfigError(f"fn must be callable, not {type(fn).__name__}")
+    mode = None if mode is None else _arguments.choice("mode", mode, ("append", "overwrite"))
+    methods = multiprocessing.get_all_start_methods()
+    start_method = _arguments.choice("start_method", start_method or "fork", methods)
     workers = _arguments.optional_integer("num_workers", num_workers, 0, 4096)
     workers = len(os.sched_getaffinity(0)) if workers is None else workers
-    limit = (
-        None
-        if _peers.tokens(item_loader)
-        else _arguments.optional_integer("chunk_size", chunk_size, 1)
-    )
-    options: dict[str, Any] = {"compression": compression, "size_limit": chunk_bytes or "64mb"}
+    if (tokens := _peers.tokens(item_loader)) not in (None, TokensLoader()):
+        raise ConfigError("block_size and dtype are for reading: give optimize a TokensLoader()")
+    limit = _ShardLimit(_arguments.optional_integer("chunk_size", chunk_size, 1), bool(tokens))
+    size_limit = _arguments.byte_count("chunk_bytes", chunk_bytes, 1, 2**32 - 1) or 1 << 26
+    options: dict[str, Any] = {"compression": compression, "size_limit": size_limit}
     MDSWriter._check_options(**options)
+    most = _arguments.integer("fast_dev_run", fast_dev_run or 0, 0)
+    version = _sameness.version(version)
+    if version is not None and not use_checkpoint:
+        raise ConfigError("version goes with use_checkpoint=True")
+    out = parse_output("output_dir", output_dir, storage_options)
+    indexed, count = _indexed(inputs)
+    if not count:
+        raise ConfigError("there are no inputs")
     work = Work(
-        functools.partial(_write_part, fn, inputs, limit, options),
-        min(count, _FAST_DEV_RUN_INPUTS) if fast_dev_run else count,
+        functools.partial(_write_part, fn, indexed, limit, options),
+        min(count, _FAST_DEV_RUN_INPUTS if fast_dev_run is True else most or count),
         max(workers, 1) * _PARTS_PER_WORKER[bool(use_checkpoint)],
-        [getattr(fn, "__qualname__", type(fn).__name__), options, mode]
-        if use_checkpoint and mode != "overwrite"
-        else None,
+        [_call_digest(fn, indexed, version), options, limit] if use_checkpoint else None,
+        [fn, inputs, indexed],
     )
-    out = _location.parse("output_dir", output_dir, storage_options)
     remedy = "pass mode='append' or mode='overwrite'"
     with Progress("shmstream: inputs") as progress:
         shown = progress if verbose else None
-        write_in_parts(work, out, mode, remedy, workers, start_method or "fork", shown)
+        write_in_parts(work, out, mode, remedy, workers, start_method, shown)
+
+
+def _indexed(inputs: Any) -> tuple[Any, int]:
+    """Something that gives each input by its number, and how many there are."""
+    if isinstance(inputs, StreamingDataset):
+        if setting := _setting_of_passes(inputs):
+            raise ConfigError(
+                f"optimize takes each of a dataset's stored samples once, by its id, so {setting} "
+                "would have no effect: omit that, or pass list(dataset) to write one pass"
+            )
+        # Its `len` is one rank's.
+        return inputs, inputs.num_samples
+    is_indexed = hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__")
+    if isinstance(inputs, str | bytes) or not (is_indexed or hasattr(inputs, "__iter__")):
+        raise ConfigError(f"inputs must be a list or a dataset, not {type(inputs).__name__}")
+    if not is_indexed or isinstance(inputs, IterableDataset):
+        inputs = list(iter(inputs))
+    return inputs, len(inputs)
+
+
+def _setting_of_passes(dataset: StreamingDataset) -> str | None:
+    """One that changes what a pass gives, but not what an id does."""
+    source, settings = dataset._passes.source, dataset._passes.settings
+    if source.shards.request.grouping is not None:
+        return "its pack, max_tokens or TokensLoader"
+    if list(settings.counts) != list(source.sizes):
+        return "its weights, epoch_size or subsample"
+    if settings.shuffle:
+        return "its shuffle"
+    return "its __iter__" if dataset._overrides("__iter__") else None
+
+
+def _call_digest(fn: Callable[[Any], Any], inputs: Any, version: str | None) -> list[Any]:
+    if version is not None:
+        return [version, _sameness.likeness(inputs)]
+    return [_sameness.certain_digest([fn, inputs], "use_checkpoint"), sys.implementation.cache_tag]
 
 
 def _write_part(
     fn: Callable[[Any], Any],
     inputs: Any,
-    limit: int | None,
+    limit: _ShardLimit,
     options: dict[str, Any],
     part: Part,
 ) -> None:
@@ -150,14 +201,24 @@ def _write_part(
     if extra is not None and extra.keys() != {"structure"}:
         raise ConfigError("optimize can append only to a dataset that it has written")
     structure = Structure(extra["structure"]) if extra else Structure.of(b"")
-    with MDSWriter(columns=structure.encodings, out=part.place, exist_ok=True, **options) as writer:
+    columns, in_shard = structure.encodings, 0
+    with PartWriter(columns=columns, out=part.place, exist_ok=True, **options) as writer:
         writer._extra = {"structure": structure.root}
-        for number, (at, sample) in enumerate(itertools.chain(first, rest)):
-            if limit and number and not number % limit:
-                writer._end_shard()
+        for at, sample in itertools.chain(first, rest):
             try:
-                writer.write(structure.flatten(sample))
+                flat = structure.flatten(sample)
+                if limit.most:
+                    size = _tokens_in(flat) if limit.is_of_tokens else 1
+                    if (in_shard := in_shard + size) > limit.most:
+                        writer._end_shard()
+                        in_shard = size
+                writer.write(flat)
             except ValueError as error:
                 raise SampleError(
                     f"a sample of input {at} is not like the dataset's first: {error}"
                 ) from None
+
+
+def _tokens_in(flat: Mapping[str, Any]) -> int:
+    arrays = (v for v in flat.values() if isinstance(v, list) or getattr(v, "ndim", 0) > 0)
+    return max(map(len, arrays), default=1)

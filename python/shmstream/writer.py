@@ -1,11 +1,13 @@
 """Writing a dataset."""
 
 import array
+import contextlib
 import dataclasses
 import json
 import os
+import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
@@ -13,8 +15,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from shmstream import _arguments, _codecs, _index_file, _location, _native
+from shmstream import _arguments, _codecs, _index_file, _lengths, _native
 from shmstream._arguments import PathLike
+from shmstream._directory import parse_output
 from shmstream._location import Url
 from shmstream._output import Output
 from shmstream.errors import ConfigError, SampleError, UsageError
@@ -34,13 +37,16 @@ class MDSWriter:
         compression: "br", "bz2", "gz", "snappy" or "zstd", with a level as in "zstd:7".
         hashes: The hashes to record for each shard. By default, "xxh3_64".
         size_limit: The most bytes in a shard before compression, as a number or as "64mb".
-        exist_ok: Whether `out` may hold files. An earlier dataset there is deleted, nothing else.
+        exist_ok: Whether `out` may hold files. A dataset there stays whole until the new one is
+            complete, and is then deleted. Nothing else is.
         max_workers: How many shards may be compressed and stored at once.
         keep_local: Whether the directory of such a pair gets a copy. Otherwise it is not used.
         storage_options: Credentials and settings for the URL, in place of the environment's.
         retry: A failing request is tried five times for each of these.
         progress_bar: MosaicML's, which has no effect.
     """
+
+    _is_part = False
 
     def __init__(
         self,
@@ -57,10 +63,11 @@ class MDSWriter:
         retry: int = 2,
         progress_bar: bool = False,
     ) -> None:
-        if not columns or not all(isinstance(s, str) for pair in columns.items() for s in pair):
-            raise ConfigError(f"columns must map names to encodings, not be {columns!r}")
-        if isinstance(hashes, str):
-            raise ConfigError(f"hashes must be a list of names, not {hashes!r}")
+        if not (columns and isinstance(columns, Mapping) and _are_strings(*columns.items())):
+            raise ConfigError("columns must be a dict of at least one name and its encoding")
+        hashes = _DEFAULT_HASHES if hashes is None else hashes
+        if not _are_strings(hashes):
+            raise ConfigError(f"hashes must be a list of names, not {type(hashes).__name__}")
         self._columns = sorted(columns.items())
         self._encoders = [(name, kind, _codecs.encoder(name, kind)) for name, kind in self._columns]
         self._stored: list[_native.ShardBuilder] = []
@@ -71,9 +78,9 @@ class MDSWriter:
             "column_encodings": [encoding for _, encoding in self._columns],
             "column_names": [name for name, _ in self._columns],
             "column_sizes": [column["size"] for column in described.values()],
-            "compression": compression or None,
+            "compression": _compression(compression),
             "format": "mds",
-            "hashes": sorted(set(_DEFAULT_HASHES if hashes is None else hashes)),
+            "hashes": sorted(set(hashes)),
             "size_limit": _size_limit(size_limit),
             "version": _index_file.VERSION,
         }
@@ -84,7 +91,19 @@ class MDSWriter:
         self._max_workers = _arguments.optional_integer("max_workers", max_workers, 1) or min(
             cpus, _DEFAULT_MAX_WORKERS
         )
-        self._output = Output(directory, url, exist_ok)
+        remedy = None if exist_ok else "pass exist_ok=True to replace the dataset in it"
+        with contextlib.ExitStack() as opened:
+            self._outputs = [
+                opened.enter_context(Output(place, remedy, self._is_part))
+                for place in (directory, url)
+                if place is not None
+            ]
+            for output in self._outputs:
+                output.mark_unfinished()
+            self._opened = opened.pop_all()
+        self._directory, self._bucket = directory, self._outputs[-1].directory.bucket
+        needs_tag = any(output.needs_new_names() for output in self._outputs)
+        self._tag = f".{secrets.token_hex(4)}" if needs_tag else ""
         self._threads = ThreadPoolExecutor(self._max_workers, "shmstream-writer")
         self._entries: list[Future[dict[str, Any]]] = []
         self._extra: dict[str, Any] = {}
@@ -116,10 +135,10 @@ class MDSWriter:
                 return
             self._check_open()
             try:
-                self._end_shard()
-                self._output.publish(
-                    [entry.result() for entry in self._entries], self._lengths, self._extra
-                )
+                shards = self._stored_shards()
+                lengths = _lengths.Record(_lengths.sizes_in(shards), self._lengths)
+                for output in self._outputs:
+                    output.replace(shards, self._extra, lengths)
             except BaseException:
                 self._close("failed")
                 raise
@@ -141,8 +160,8 @@ class MDSWriter:
 
     @staticmethod
     def _check_options(compression: str | None, size_limit: int | str | None) -> None:
-        """For a caller that will remove something before it makes its writers."""
-        _native.ShardBuilder([], b"", _size_limit(size_limit), compression or None, [], None)
+        """For a caller that has work to do before it makes its writers."""
+        _native.ShardBuilder([], b"", _size_limit(size_limit), _compression(compression), [], None)
 
     def _blame(self, column: str, cause: Exception) -> SampleError:
         problem = "it is missing" if isinstance(cause, KeyError) else cause
@@ -153,6 +172,10 @@ class MDSWriter:
     def _end_shard(self) -> None:
         if self._shard.samples:
             self._store_shard()
+
+    def _stored_shards(self) -> _index_file.Entries:
+        self._end_shard()
+        return [entry.result() for entry in self._entries]
 
     def _note_lengths(self, sample: Mapping[str, Any]) -> None:
         for name, lengths in list(self._lengths.items()):
@@ -174,13 +197,17 @@ class MDSWriter:
 
     def _check_open(self) -> None:
         if self._state != "open":
-            raise UsageError(f"the writer to {self._output} has {self._state}")
+            raise UsageError(f"the writer to {self._outputs[-1].directory} has {self._state}")
 
     def _close(self, state: str) -> None:
         self._state = state
-        self._threads.shutdown(cancel_futures=True)
-        self._stored.clear()
-        self._output.abandon()
+        if os.getpid() != self._pid:
+            return
+        with self._opened:
+            self._threads.shutdown(cancel_futures=True)
+            self._stored.clear()
+            for output in self._outputs:
+                output.discard(self._names(number)[1] for number in range(len(self._entries)))
 
     def _new_shard(self) -> _native.ShardBuilder:
         config = self._config
@@ -204,10 +231,13 @@ class MDSWriter:
             self._close("failed")
             raise
 
+    def _names(self, number: int) -> tuple[str, str]:
+        """Of a shard before compression, and as it is stored."""
+        name, compression = f"shard.{number:05}{self._tag}.mds", self._config["compression"]
+        return name, f"{name}.{compression.partition(':')[0]}" if compression else name
+
     def _store(self, shard: _native.ShardBuilder, number: int) -> dict[str, Any]:
-        samples, compression = shard.samples, self._config["compression"]
-        raw_name = f"shard.{number:05}.mds"
-        name = f"{raw_name}.{compression.partition(':')[0]}" if compression else raw_name
+        samples, (raw_name, name) = shard.samples, self._names(number)
         raw, compressed = self._put(shard, name)
         self._stored.append(shard)
         return self._config | {
@@ -217,7 +247,22 @@ class MDSWriter:
         }
 
     def _put(self, shard: _native.ShardBuilder, name: str) -> tuple[Any, Any]:
-        return shard.store(name, self._output.directory, self._output.bucket)
+        return shard.store(name, self._directory, self._bucket)
+
+
+def _are_strings(*collections: object) -> bool:
+    return all(
+        isinstance(each, Collection)
+        and not isinstance(each, str)
+        and all(isinstance(item, str) for item in each)
+        for each in collections
+    )
+
+
+def _compression(value: str | None) -> str | None:
+    if not isinstance(value, str | None):
+        raise ConfigError(f"compression must be a name such as 'zstd', not {type(value).__name__}")
+    return value or None
 
 
 def _size_limit(value: int | str | None) -> int | None:
@@ -225,13 +270,22 @@ def _size_limit(value: int | str | None) -> int | None:
 
 
 def _places(
-    out: PathLike | Url | tuple[PathLike, str], keep_local: bool, *options: Any
+    out: PathLike | Url | tuple[PathLike, str],
+    keep_local: bool,
+    storage_options: Mapping[str, Any] | None,
+    retry: int,
+    timeout: float,
 ) -> tuple[Path | None, Url | None]:
     if isinstance(out, Url):
-        return None, dataclasses.replace(out, timeout=options[-1])
+        return None, dataclasses.replace(out, timeout=timeout)
+    options = {"retry": _arguments.integer("retry", retry, 0, 10**6), "timeout": timeout}
     if not isinstance(out, tuple | list):
-        place = _location.parse("out", out, *options)
+        place = parse_output("out", out, storage_options, **options)
+        if keep_local and isinstance(place, Url):
+            raise ConfigError("keep_local needs a directory: pass out=(directory, url)")
         return (None, place) if isinstance(place, Url) else (place, None)
-    if len(out) != 2 or not isinstance(url := _location.parse("out", out[1], *options), Url):
+    url = parse_output("out", out[1], storage_options, **options) if len(out) == 2 else None
+    directory = parse_output("out", out[0], None) if url and keep_local else None
+    if not isinstance(url, Url) or isinstance(directory, Url):
         raise ConfigError("a pair for out must be a directory and a URL")
-    return _arguments.local_path("out", out[0]) if keep_local else None, url
+    return directory, url

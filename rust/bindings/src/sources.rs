@@ -7,13 +7,15 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use shmstream_core::format::Options;
 use shmstream_core::origin::{self, Stamp};
-use shmstream_core::source::remote::{Endpoint, Remote, Service};
+use shmstream_core::source::remote::{Endpoint, Remote, Revision, Service};
 use shmstream_core::source::{Directory, Source, SourceFile};
 
 use crate::errors::{ConfigError, OrRaise, interruptibly};
 use crate::projection::dtype_named;
 
 type Pairs = Vec<(String, String)>;
+/// An object's ETag and version.
+type RevisionFields = (Option<String>, Option<String>);
 pub type StampFields = (u64, u64, i64, i64, u64);
 
 #[derive(FromPyObject)]
@@ -81,6 +83,22 @@ impl Bucket {
 
     fn write(&self, py: Python, name: &str, content: &[u8]) -> PyResult<()> {
         interruptibly(py, |interrupt| self.0.put(name, content.into(), interrupt))
+    }
+
+    fn write_if(
+        &self,
+        py: Python,
+        name: &str,
+        content: &[u8],
+        expected: Option<RevisionFields>,
+    ) -> PyResult<bool> {
+        let expected = expected.map(|(e_tag, version)| Revision { e_tag, version });
+        interruptibly(py, |interrupt| self.0.put_if(name, content.into(), expected, interrupt))
+    }
+
+    fn revision(&self, py: Python, name: &str) -> PyResult<(RevisionFields, i64)> {
+        let (revision, age) = interruptibly(py, |interrupt| self.0.revision(name, interrupt))?;
+        Ok(((revision.e_tag, revision.version), age))
     }
 
     fn delete(&self, py: Python, name: &str) -> PyResult<()> {

@@ -13,8 +13,9 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+pub use object_store::UpdateVersion as Revision;
 use object_store::path::Path as Key;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
+use object_store::{Error as Fault, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use rustc_hash::FxHashSet;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
@@ -51,6 +52,39 @@ impl Remote {
         let put =
             |store: Arc<dyn ObjectStore>| async move { store.put(key, payload.clone()).await };
         connection.wait(connection.client.request(&object, put), interrupt)?.map(drop)
+    }
+
+    /// Writes only over the `expected` revision, or without one only where there is no object.
+    /// Says whether it did.
+    pub fn put_if(
+        &self,
+        name: &str,
+        content: Vec<u8>,
+        expected: Option<Revision>,
+        interrupt: Interrupt,
+    ) -> Result<bool> {
+        let (connection, object) = (self.connection()?, self.object("write", name)?);
+        let (key, payload) = (&object.key, &PutPayload::from(content));
+        let mode = &expected.map_or(PutMode::Create, PutMode::Update);
+        let put = |store: Arc<dyn ObjectStore>| async move {
+            match store.put_opts(key, payload.clone(), mode.clone().into()).await {
+                Err(Fault::AlreadyExists { .. } | Fault::Precondition { .. }) => Ok(false),
+                written => written.map(|_| true),
+            }
+        };
+        Ok(connection.wait(connection.client.request(&object, put), interrupt)??.0)
+    }
+
+    /// An object's revision, and its age in seconds by the store's clock.
+    pub fn revision(&self, name: &str, interrupt: Interrupt) -> Result<(Revision, i64)> {
+        let (connection, object) = (self.connection()?, self.object("open", name)?);
+        let key = &object.key;
+        let head = |store: Arc<dyn ObjectStore>| async move { store.head(key).await };
+        let (meta, answer) =
+            connection.wait(connection.client.request(&object, head), interrupt)??;
+        let modified = meta.last_modified.timestamp();
+        let age = if modified == 0 { 0 } else { answer.date / SECOND - modified };
+        Ok((Revision { e_tag: meta.e_tag, version: meta.version }, age))
     }
 
     pub fn delete(&self, name: &str, interrupt: Interrupt) -> Result<()> {
