@@ -1,5 +1,6 @@
 """Helpers for the tests, and for the programs that they start."""
 
+import functools
 import gc
 import io
 import itertools
@@ -57,8 +58,8 @@ def ids(loader):
 
 
 def read(source, batch_size=8, **options):
-    """The ids of a shuffled epoch."""
-    return ids(StreamingDataLoader(StreamingDataset(source, shuffle=True, **options), batch_size))
+    """The ids of an epoch."""
+    return ids(StreamingDataLoader(StreamingDataset(source, **options), batch_size))
 
 
 def mixture(directories, key=None, weights=None, **options):
@@ -66,7 +67,12 @@ def mixture(directories, key=None, weights=None, **options):
     streams = [
         Stream(local=path, **weight) for path, weight in zip(directories, weighted, strict=True)
     ]
-    return StreamingDataset(streams=streams, **({"shuffle": True} | options))
+    return StreamingDataset(streams=streams, **options)
+
+
+# The helpers keep the product's defaults, so a test that wants a shuffle says so.
+read_shuffled = functools.partial(read, shuffle=True)
+shuffled_mixture = functools.partial(mixture, shuffle=True)
 
 
 def rank_loaders(make, world_size, batch_size, state=None, **options):

@@ -6,8 +6,11 @@ import itertools
 import math
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
+from servers import backdate
 from support import batch_ids, ids, picture, write
 from torch.utils.data import DataLoader
 
@@ -15,8 +18,10 @@ from shmstream import (
     CombinedStreamingDataset,
     LocalDataset,
     Resize,
+    Stream,
     StreamingDataLoader,
     StreamingDataset,
+    TokensLoader,
     train_test_split,
 )
 from shmstream.errors import CheckpointError, ConfigError, UsageError
@@ -271,3 +276,33 @@ def test_a_mask_is_not_taken_for_ids(make, plain, kind):
     for dataset in (make(), LocalDataset(plain)):
         with pytest.raises(TypeError, match="flatnonzero"):
             dataset[kind([False, True])]
+
+
+def test_a_stream_changes_only_until_a_dataset_is_built_on_it(sources):
+    streams = [Stream(local=sources[0], proportion=1), Stream(local=sources[0], proportion=1)]
+    streams[1].local, streams[1].proportion = sources[1], 3
+    dataset = StreamingDataset(streams=streams, epoch_size=40)
+    assert sum(sample["id"] >= 1000 for sample in dataset) == 30
+    for stream, name in itertools.product(
+        [streams[0], dataset.streams[1]], ["proportion", "split"]
+    ):
+        with pytest.raises(ConfigError, match=f"would not notice another {name}"):
+            setattr(stream, name, 2)
+    (other := copy.copy(streams[1])).proportion = None
+    assert StreamingDataset(streams=[other]).epoch_size == 150
+
+
+def test_cache_dir_counts_however_the_source_is_named(upload, tmp_path, cache_dir):
+    url = upload()
+    pq.write_table(pa.table({"id": [1]}), tmp_path / "a.parquet")
+    backdate(tmp_path)
+    sources = [{"path": url}, {"remote": url}, {"streams": [Stream(remote=url)]}]
+    for number, source in enumerate([*sources, {"path": tmp_path / "a.parquet"}]):
+        assert list(StreamingDataset(**source, cache_dir=tmp_path / f"own{number}"))
+        assert any((tmp_path / f"own{number}").glob("shmstream-cache-*/*"))
+    assert not list(cache_dir.glob("shmstream-cache-*/*"))
+
+
+def test_a_type_for_tokens_is_refused_where_the_files_state_theirs(plain):
+    with pytest.raises(ConfigError, match="dtype is for token files"):
+        StreamingDataset(plain, item_loader=TokensLoader(2, dtype="uint16"))

@@ -257,7 +257,8 @@ def test_the_guard_survives_faulthandler_and_passes_on_other_bus_errors(start, d
 def test_a_dataset_that_was_rewritten_is_not_mixed_with_its_old_self(tmp_path):
     def fill(first):
         numbers = ({"id": number} for number in range(first, first + 5))
-        write(tmp_path / "d", {"id": "int"}, numbers, exist_ok=True, compression="zstd")
+        shutil.rmtree(tmp_path / "d", ignore_errors=True)
+        write(tmp_path / "d", {"id": "int"}, numbers, compression="zstd")
 
     fill(0)
     old = StreamingDataset(tmp_path / "d")
@@ -272,7 +273,8 @@ def test_a_dataset_that_was_rewritten_is_not_mixed_with_its_old_self(tmp_path):
 
 def test_shards_replaced_under_an_identical_index_are_not_stale(tmp_path):
     def fill(number):
-        write(tmp_path / "d", {"id": "int"}, [{"id": number}], exist_ok=True, hashes=[])
+        shutil.rmtree(tmp_path / "d", ignore_errors=True)
+        write(tmp_path / "d", {"id": "int"}, [{"id": number}], hashes=[])
 
     fill(1)
     dataset = StreamingDataset(tmp_path / "d")

@@ -142,7 +142,10 @@ OPTIONS = {
 }
 CASES = st.fixed_dictionaries(
     {
-        "formats": st.lists(st.sampled_from(list(FORMATS)), min_size=1, max_size=2),
+        # A tar's arrays have no stated type, so they share a batch only with each other.
+        "formats": st.lists(st.sampled_from(list(FORMATS)), min_size=1, max_size=2).filter(
+            lambda names: names.count("tar") in (0, len(names))
+        ),
         "is_combined": st.booleans(),
         "weights": st.sampled_from([None, [1, 1], [0.8, 0.2]]),
         "subset": st.sampled_from([None, "split", slice(3, None, 2), [*range(80, 10, -1)]]),

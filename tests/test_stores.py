@@ -65,6 +65,7 @@ def test_writing_and_reading_s3_with_latency(s3, url, tmp_path, compression):
     url += "/a b+c%20?#é"
     write(url, COLUMNS, numbers(0, 500), storage_options=s3.options, **options)
     puts = [request.path.rpartition("/")[2] for request in s3.requests if request.method == "PUT"]
+    puts = [name for name in puts if name != ".shmstream-lock"]
     assert (puts[0], puts[-1]) == ("index.json.unfinished", "index.json")
     local = write(tmp_path / "local", COLUMNS, numbers(0, 500), **options)
     remote = StreamingDataset(url, shuffle=True, storage_options=s3.options)
@@ -118,7 +119,7 @@ def test_a_writer_uploads_as_it_goes_and_never_overwrites_unasked(s3, url):
         writer.write({"id": 7})
     assert stored_ids(url, storage_options=s3.options) == [7]
     deleted = [request.path for request in s3.requests if request.method == "DELETE"]
-    assert deleted[1].endswith("/index.json")
+    assert not any(path.endswith("/index.json") for path in deleted)
     assert sum(".mds" in path for path in deleted) > 3
 
 

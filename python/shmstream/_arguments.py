@@ -101,6 +101,13 @@ def optional_integer(name: str, value: Any, least: int, most: int = MAX_COUNT) -
     return None if value is None else integer(name, value, least, most)
 
 
+def optional_flag(name: str, value: Any) -> bool | None:
+    """Text is refused, because "false" is true."""
+    if isinstance(value, str) or value not in (False, True, None):
+        raise ConfigError(f"{name} must be True or False, not {shown(value)}")
+    return None if value is None else bool(value)
+
+
 def weight(name: str, value: Any) -> Fraction:
     """The number as it is written, so that 0.29 of 100 is 29."""
     with contextlib.suppress(TypeError, ValueError):

@@ -4,13 +4,8 @@ from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 
-<<<<<<< ours
 from shmstream import _accelerate, _cpus, _launchers
-from shmstream._arguments import integer
-=======
-from shmstream import _accelerate, _launchers
 from shmstream._arguments import integer, shown
->>>>>>> theirs
 from shmstream._launchers import Job
 from shmstream.errors import ConfigError
 

@@ -61,8 +61,9 @@ class Location:
     """Of one stream."""
 
     root: Path | Url
-    # The directory to keep the cache in, and the split's directory there.
-    local: tuple[Path, Path] | None
+    # The directory to keep the cache in, and the split's directory there. Without the second, a
+    # mounted source is copied only if it would be copied to the usual cache.
+    local: tuple[Path, Path | None] | None
     # Keeps a dataset that was built for the job, for as long as this process can read it.
     workshop: _native.Workshop | None = None
     files: Files = field(default_factory=Files)

@@ -13,7 +13,7 @@ from shmstream._shards import Shards
 from shmstream._source import Source
 from shmstream.errors import ConfigError
 from shmstream.lengths import find_lengths
-from shmstream.stream import Stream, streams_of
+from shmstream.stream import Stream, StreamDefaults, streams_of
 from shmstream.tokens import TokensLoader
 
 
@@ -52,9 +52,12 @@ def open_contents(
         validate_hash=given["validate_hash"],
         is_tolerant=limit > 0,
     )
-    access = values("split", "storage_options", "download_retry", "download_timeout")
+    cache_dir = given["cache_dir"] and _arguments.local_path("cache_dir", given["cache_dir"])
+    defaults = StreamDefaults(
+        *values("split", "storage_options", "download_retry", "download_timeout")
+    )
     shards = Shards(
-        [stream._locate(*access, files) for stream in streams],
+        [stream._locate(defaults, files, cache_dir or None) for stream in streams],
         _arguments.columns(given["columns"]),
         given["allow_unsafe_types"],
         bool(given["sample_info"]),
@@ -64,6 +67,8 @@ def open_contents(
         streams[0]._structure,
         keeps_encoded=keeps_encoded or not given["decode"],
     )
+    if files.dtype and "tokens" not in map(shards.reader.format, range(len(streams))):
+        raise ConfigError("a TokensLoader's dtype is for token files: here, omit it or use dtypes=")
     if not (runs_python or limit):
         shards.request.check_all_stored()
     lengths = []
@@ -81,4 +86,6 @@ def open_contents(
         is_batched=arrangement.max_tokens is not None,
         counts=_peers.subsampled(counts, given["subsample"]),
     )
+    for stream in streams:
+        stream._freeze()
     return Contents(tuple(streams), source, settings, identity, [Limit(0, limit)])

@@ -4,7 +4,6 @@ import contextlib
 import json
 import multiprocessing
 import multiprocessing.connection
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import torch
 
 from shmstream._location import Url
 from shmstream._workers.failure import Failure
+from shmstream._workers.lifetime import end_with_rank
 from shmstream.errors import SampleError, WorkerError
 
 Extra = dict[str, Any]
@@ -100,14 +100,9 @@ def _serve(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
-    parent = os.getppid()
-
-    def end_if_orphaned() -> None:
-        if os.getppid() != parent:
-            raise SystemExit(1)
-
+    end_with_rank()
     try:
-        _work(write, tasks, board, end_if_orphaned)
+        _work(write, tasks, board, lambda: None)
     except Exception as error:
         pipe.send(Failure.of(error))
 

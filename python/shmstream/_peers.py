@@ -84,7 +84,7 @@ def refuse(**keywords: Any) -> None:
 def own_arguments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `StreamingDataset`, with the peers' put under shmstream's names."""
     refuse(**{name: given[name] and given[name] != defaults[name] for name in _REFUSED_BY_DATASET})
-    own = dict(given, drop_last="drop" if given["drop_last"] else None)
+    own: dict[str, Any] = dict(given, drop_last="drop" if given["drop_last"] else None)
     own["allow_pickle"] = given["allow_pickle"] or None
     for alias, name in ALIASES.items():
         if own[alias] is not None:
@@ -114,7 +114,9 @@ def tokens(item_loader: Any) -> TokensLoader | None:
     if item_loader is None or kind in ("PyTreeLoader", "ParquetLoader"):
         return None
     if kind != "TokensLoader":
-        raise ConfigError(f"item_loader must be a TokensLoader, not {item_loader!r}")
+        raise ConfigError(
+            f"item_loader must be a TokensLoader, not {_arguments.shown(item_loader)}"
+        )
     is_ours = isinstance(item_loader, TokensLoader)
     return item_loader if is_ours else TokensLoader(item_loader._block_size)
 
@@ -125,7 +127,7 @@ def transform(steps: Any) -> Callable[[Any], Any] | None:
         return steps  # type: ignore[no-any-return]
     listed = list(steps) if isinstance(steps, list | tuple) else [steps] * (steps is not None)
     if not all(map(callable, listed)):
-        raise ConfigError(f"transform must be callable, not {steps!r}")
+        raise ConfigError(f"transform must be callable, not {_arguments.shown(steps)}")
     return functools.partial(_in_turn, listed) if len(listed) > 1 else next(iter(listed), None)
 
 

@@ -13,7 +13,7 @@ from shmstream.errors import ConfigError
 
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "batch_size": functools.partial(_arguments.optional_integer, least=1),
-    "shuffle": lambda name, value: bool(_arguments.choice(name, value, (False, True, None))),
+    "shuffle": lambda name, value: bool(_arguments.optional_flag(name, value)),
     "shuffle_seed": functools.partial(_arguments.integer, least=0, most=MAX_SEED),
     "shuffle_algo": functools.partial(
         _arguments.choice, choices=("py1e", "py1br", "py1s", "py2s", "naive")

@@ -24,8 +24,12 @@ class Attributes(NamedTuple):
         return name in self.read or name in self.written
 
 
+def attributes_of(dataset: object) -> Attributes:
+    return _attributes_of(type(dataset))  # type: ignore[arg-type]
+
+
 @functools.cache
-def attributes_of(kind: type) -> Attributes:
+def _attributes_of(kind: type) -> Attributes:
     own = [base for base in kind.__mro__ if not base.__module__.startswith(_LIBRARIES)]
     seen: set[int] = set()
     steps = [step for base in own for value in vars(base).values() for step in _steps(value, seen)]
@@ -61,6 +65,6 @@ def _steps(value: Any, seen: set[int]) -> Iterator[dis.Instruction]:
         yield from _steps(part, seen)
 
 
-def applies_transform(kind: type) -> bool:
+def applies_transform(dataset: object) -> bool:
     """torchvision's `VisionDataset` applies it as a part of `transforms`."""
-    return not attributes_of(kind).read.isdisjoint(("transform", "transforms"))
+    return not attributes_of(dataset).read.isdisjoint(("transform", "transforms"))

@@ -36,7 +36,7 @@ class View(StreamingDataset):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name != "transform" and _subclasses.attributes_of(type(self)).has(name)
+        is_own = name != "transform" and _subclasses.attributes_of(self).has(name)
         if "_whole" in vars(self) and (not is_own or hasattr(StreamingDataset, name)):
             setattr(self._whole, name, value)
         object.__setattr__(self, name, value)

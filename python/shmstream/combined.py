@@ -31,7 +31,7 @@ _SHARED_SETTINGS = (
     "sampling_method",
     "tail",
 )
-_SHARED_OPTIONS = ("sample_info", "shm_limit", "cache_limit", "arrangement")
+_SHARED_OPTIONS = ("sample_info", "shm_limit", "cache_limit")
 
 
 class CombinedStreamingDataset(View):
@@ -79,7 +79,7 @@ class CombinedStreamingDataset(View):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_argument = name in ("datasets", "weights", "iterate_over_all")
-        if is_argument and not _subclasses.attributes_of(type(self)).has(name):
+        if is_argument and not _subclasses.attributes_of(self).has(name):
             raise ConfigError(f"{name} is fixed when a mixture is built: build another")
         super().__setattr__(name, value)
 
@@ -209,7 +209,8 @@ class _Parts:
 def _check_alike(datasets: list[StreamingDataset]) -> None:
     if not datasets or not all(isinstance(dataset, StreamingDataset) for dataset in datasets):
         raise ConfigError(
-            f"datasets must be a list of at least one StreamingDataset, not {datasets!r}"
+            "datasets must be a list of at least one StreamingDataset, not "
+            f"{_arguments.shown(datasets)}"
         )
     first = _shared(datasets[0]._passes)
     for number, dataset in enumerate(datasets):
@@ -220,15 +221,17 @@ def _check_alike(datasets: list[StreamingDataset]) -> None:
         for name, value in _shared(dataset._passes).items():
             if value != first[name]:
                 raise ConfigError(
-                    f"the datasets need the same {name}, but dataset 0 has {first[name]!r} and "
-                    f"dataset {number} has {value!r}"
+                    f"the datasets need the same {name}, but dataset 0 has "
+                    f"{_arguments.shown(first[name])} and dataset {number} has "
+                    f"{_arguments.shown(value)}"
                 )
 
 
 def _shared(passes: Passes) -> dict[str, Any]:
     settings = {name: getattr(passes.settings, name) for name in _SHARED_SETTINGS}
     options = {name: getattr(passes.source.shards, name) for name in _SHARED_OPTIONS}
-    return settings | options | {"ranks and job": passes.identity}
+    arrangement = vars(passes.source.shards.arrangement)
+    return settings | options | arrangement | {"ranks and job": tuple(passes.identity)}
 
 
 def _counts(

@@ -225,7 +225,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     ) -> None:
         given = _peers.own_arguments(locals(), KEYWORDS)
         self.__given_transform = _peers.transform(transform)
-        if transform is not None and not _subclasses.applies_transform(type(self)):
+        if transform is not None and not _subclasses.applies_transform(self):
             vars(self)["transform"] = self.__given_transform
         for name in _peers.READ_BACK:
             if not hasattr(type(self), name):
@@ -245,6 +245,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         *,
         name: str,
         persist: PathLike | None = None,
+        version: str | int | None = None,
         **options: Any,
     ) -> Self:
         """A dataset that one process of each node builds in memory for all of the job's others.
@@ -254,16 +255,18 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
                 strings and bytes. Every sample must be like the first.
             name: Tells the job's datasets apart.
             persist: A directory to build it in instead, where later launches find it.
+            version: Stands for `fn` and all that it reads. `persist` requires it where shmstream
+                cannot tell by itself whether those are the same as before.
             options: The dataset's other arguments.
         """
         from shmstream._building import build
 
-        return cls(streams=[build(fn, name, persist, options)], **options)
+        return cls(streams=[build(fn, name, persist, version, options)], **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Applies or refuses an argument's name, unless a subclass has its own use for it."""
         is_argument = name in _FIXED and "_passes" in vars(self) and not hasattr(type(self), name)
-        if is_argument and not _subclasses.attributes_of(type(self)).has(name):
+        if is_argument and not _subclasses.attributes_of(self).has(name):
             if name != "images":
                 own = _peers.ALIASES.get(name, name)
                 remedy = "build another dataset" if own in _FIXED else f"assign {own}"
@@ -419,16 +422,16 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     def _has_images(self) -> bool:
         return bool(self._passes.source.shards.arrangement.images)
 
-    def _transform(self) -> Callable[[Any], Any] | None:
+    def _transform(self) -> Any:
         """The argument or the attribute, unless a subclass applies the attribute by itself."""
         given, assigned = self.__given_transform, getattr(self, "transform", None)
         if assigned is given:
-            return given  # type: ignore[no-any-return]
+            return given
         is_overridden = any(map(self._overrides, OVERRIDABLE))
-        if _subclasses.applies_transform(type(self)):
+        if _subclasses.applies_transform(self):
             is_own = given is not None or is_overridden or not callable(assigned)
-            return given if is_own else assigned  # type: ignore[no-any-return]
-        is_stored = "transform" in _subclasses.attributes_of(type(self)).written
+            return given if is_own else assigned
+        is_stored = "transform" in _subclasses.attributes_of(self).written
         if is_stored and is_overridden and given is None:
             raise ConfigError(
                 f"{type(self).__name__} keeps a transform that none of its methods applies: pass "

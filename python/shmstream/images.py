@@ -105,7 +105,9 @@ class Normalize:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         if len(mean) != len(std) or not all(std):
-            raise ConfigError(f"std must be as long as mean and hold no zero, not {std!r}")
+            raise ConfigError(
+                f"std must be as long as mean and hold no zero, not {_arguments.shown(std)}"
+            )
         self._column, self._dtype = column, dtype
         terms = [[-m / s for m, s in zip(mean, std, strict=True)], [1 / 255 / s for s in std]]
         self._terms = torch.tensor(terms)[:, :, None, None]
@@ -146,7 +148,7 @@ def operations(images: Mapping[str, ImageChoice] | None) -> dict[str, Operation]
     ):
         raise ConfigError(
             "images must map columns to shmstream's RandomResizedCrop, CenterCrop or Resize, not "
-            f"be {images!r}"
+            f"be {_arguments.shown(images)}"
         )
     return {str(name): choice._operation() for name, choice in (images or {}).items()}
 
@@ -159,11 +161,13 @@ def _size(size: Size) -> tuple[int, int]:
 
 def _chance(flip: float) -> float:
     if not (isinstance(flip, int | float) and not isinstance(flip, bool) and 0 <= flip <= 1):
-        raise ConfigError(f"flip must be a chance from 0 to 1, such as 0.5, not {flip!r}")
+        raise ConfigError(
+            f"flip must be a chance from 0 to 1, such as 0.5, not {_arguments.shown(flip)}"
+        )
     return flip
 
 
 def _bounds(name: str, pair: Bounds) -> Bounds:
     if not (isinstance(pair, Sequence) and len(pair) == 2 and 0 < pair[0] <= pair[1] < math.inf):
-        raise ConfigError(f"{name} must be a positive least and most, not {pair!r}")
+        raise ConfigError(f"{name} must be a positive least and most, not {_arguments.shown(pair)}")
     return pair[0], pair[1]

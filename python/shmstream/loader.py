@@ -185,7 +185,7 @@ class StreamingDataLoader:
         return _Pass(self)
 
     def _description(self) -> _dataloader.Loader:
-        if self.shuffle is not None and not self.shuffle and self.dataset.shuffle:
+        if self.shuffle is False and self.dataset.shuffle:
             raise ConfigError(
                 "the loader has shuffle=False but its dataset has shuffle=True: omit one of them"
             )
@@ -258,13 +258,13 @@ def _device(_name: str, device: torch.device | str | int | None) -> torch.device
         if device is None:
             return None
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ConfigError(f"device={device!r} is not one of PyTorch's: {error}") from None
+    except (RuntimeError, TypeError):
+        raise ConfigError(f"device={_arguments.shown(device)} is not one of PyTorch's") from None
 
 
 def _function(name: str, value: Any) -> Any:
     if value is not None and not callable(value):
-        raise ConfigError(f"{name} must be callable, not {value!r}")
+        raise ConfigError(f"{name} must be callable, not {_arguments.shown(value)}")
     return value
 
 
@@ -275,7 +275,7 @@ def _no_sampler(name: str, value: Any) -> None:
 
 # For the loader's attributes, whether they are arguments or are assigned later.
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "shuffle": functools.partial(_arguments.choice, choices=(False, True, None)),
+    "shuffle": _arguments.optional_flag,
     "num_workers": functools.partial(_arguments.integer, least=0),
     "prefetch_factor": functools.partial(_arguments.optional_integer, least=1, most=_MAX_DEPTH),
     "threads": _cpus.check_threads,
@@ -371,7 +371,8 @@ class _Pass:
             return self._first()
         if self._look is not None:
             self._look.count()
-            self._look.look = self._look = None
+            self._look.look = None
+            self._look = None
         clock, asked = self._clock, time.perf_counter()
         try:
             batch = next(self._batches)

@@ -39,7 +39,7 @@ class LocalDataset(Dataset[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_argument = name in KEYWORDS and "_samples" in vars(self)
-        if is_argument and not _subclasses.attributes_of(type(self)).has(name):
+        if is_argument and not _subclasses.attributes_of(self).has(name):
             _check_applies(name, value)
             # A shallow copy of this dataset may have the same samples.
             self._samples = copy.copy(self._samples)

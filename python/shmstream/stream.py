@@ -1,12 +1,14 @@
 """One source of a dataset."""
 
 import dataclasses
+import inspect
+import weakref
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shmstream import _location
+from shmstream import _location, _subclasses
 from shmstream._arguments import PathLike, choice, local_path, optional_integer, shown, weight
 from shmstream._files import FORMATS, Files
 from shmstream._location import Location, Url
@@ -14,6 +16,15 @@ from shmstream.errors import ConfigError
 
 if TYPE_CHECKING:
     from shmstream._structure import Structure
+
+
+class StreamDefaults(NamedTuple):
+    """The arguments of a dataset that a stream may have its own for."""
+
+    split: Any
+    storage_options: Any
+    download_retry: Any
+    download_timeout: Any
 
 
 class Stream:
@@ -53,11 +64,6 @@ class Stream:
         format: str | None = None,
         keep_zip: bool | None = None,
     ) -> None:
-        self._local = None if local is None else local_path("local", local)
-        root = self._local if remote is None else _location.parse("remote", remote)
-        if root is None:
-            raise ConfigError("say where the data is: pass a path, remote= or local=")
-        self._root = root
         self._storage_options = storage_options
         self.download_retry = download_retry
         self.download_timeout = download_timeout
@@ -70,7 +76,31 @@ class Stream:
         self.proportion = proportion
         self.repeat = repeat
         self.choose = choose
+        self._find_places()
         self._stated_weight()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_argument = name in _ARGUMENTS and not _subclasses.attributes_of(self).has(name)
+        if is_argument and self in _IN_USE:
+            raise ConfigError(
+                f"a dataset has been built on this Stream, and would not notice another {name}: "
+                "build a new dataset on a new Stream, or on a copy.copy of this one"
+            )
+        # It holds secrets, so it cannot be read back.
+        super().__setattr__("_storage_options" if name == "storage_options" else name, value)
+        if name in ("remote", "local") and "_root" in vars(self):
+            self._find_places()
+
+    def _freeze(self) -> None:
+        _IN_USE.add(self)
+
+    def _find_places(self) -> None:
+        """Now, so that a relative path survives `chdir`."""
+        self._local = None if self.local is None else local_path("local", self.local)
+        root = self._local if self.remote is None else _location.parse("remote", self.remote)
+        if root is None:
+            raise ConfigError("say where the data is: pass a path, remote= or local=")
+        self._root = root
 
     def _stated_weight(self) -> Fraction | int | None:
         if [self.proportion, self.repeat, self.choose].count(None) < 2:
@@ -81,21 +111,14 @@ class Stream:
             return weight("repeat", self.repeat)
         return optional_integer("choose", self.choose, 0, 2**52 - 1)
 
-    def _locate(
-        self,
-        split: str | None,
-        options: Mapping[str, Any] | None,
-        retry: int,
-        timeout: float,
-        files: Files,
-    ) -> Location:
+    def _locate(self, defaults: StreamDefaults, files: Files, cache_dir: Path | None) -> Location:
         """The arguments are the dataset's."""
+        own = StreamDefaults(
+            self.split or None, self._storage_options, self.download_retry, self.download_timeout
+        )
+        split, *access = (b if a is None else a for a, b in zip(own, defaults, strict=True))
         root = _location.parse(
-            "remote",
-            self._root.text if isinstance(self._root, Url) else self._root,
-            options if self._storage_options is None else self._storage_options,
-            retry if self.download_retry is None else self.download_retry,
-            timeout if self.download_timeout is None else self.download_timeout,
+            "remote", self._root.text if isinstance(self._root, Url) else self._root, *access
         )
         local, format = self._local, self.format or files.format
         if local is not None and isinstance(root, Path) and root.resolve() == local.resolve():
@@ -105,7 +128,16 @@ class Stream:
             format=format and choice("format", format, FORMATS),
             validate_hash=self.validate_hash or files.validate_hash,
         )
-        return Location.of(root, local, self.split or split, files)
+        location = Location.of(
+            root, local or (cache_dir if isinstance(root, Url) else None), split, files
+        )
+        if location.local is None and cache_dir is not None:
+            return dataclasses.replace(location, local=(cache_dir, None))
+        return location
+
+
+_ARGUMENTS = inspect.signature(Stream).parameters.keys() - {"keep_zip"}
+_IN_USE: weakref.WeakSet[Stream] = weakref.WeakSet()
 
 
 def streams_of(

@@ -38,7 +38,9 @@ def train_test_split(
     # Three thirds and 1 - 0.7 are not exact.
     rest = Fraction(0) if math.isclose(sum(fractions), 1) else 1 - sum(fractions)
     if not fractions or rest < 0:
-        raise ConfigError(f"splits must be fractions that sum to at most 1, not {splits!r}")
+        raise ConfigError(
+            f"splits must be fractions that sum to at most 1, not {_arguments.shown(splits)}"
+        )
     seed = _arguments.integer("seed", seed, 0, _arguments.MAX_SEED)
 
     def narrowing(size: int, part: int) -> Narrowing:

@@ -7,7 +7,7 @@ import reprlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from shmstream import _launchers, _native
+from shmstream import _cpus, _launchers, _native
 from shmstream._files import Files
 from shmstream._progress import Progress
 from shmstream.cli import text
@@ -73,7 +73,7 @@ def verify(arguments: argparse.Namespace) -> int:
         return None
 
     damaged = []
-    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
+    threads = ThreadPoolExecutor(min(_cpus.for_one_process(), _MAX_THREADS))
     try:
         with Progress("shmstream: shards") as progress:
             for done, found in enumerate(threads.map(problem, shards)):
@@ -105,7 +105,7 @@ def convert(arguments: argparse.Namespace) -> int:
         job_id=f"convert-{os.getpid()}",
     )
     options = {"compression": arguments.compression, "size_limit": arguments.shard_size}
-    workers = arguments.workers or len(os.sched_getaffinity(0))
+    workers = arguments.workers or _cpus.for_one_process()
     out = _location.parse("the output", arguments.output)
     _converting.convert(dataset, out, options, workers, arguments.overwrite)
     report = {"samples": dataset.epoch_size, "output": str(out)}

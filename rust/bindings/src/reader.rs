@@ -127,6 +127,15 @@ impl Reader {
         (file.name, part.map_or(file.bytes, |part| part.stored_bytes), file.hash.is_some())
     }
 
+    /// The files that a shard may be read from, the uncompressed one first.
+    fn shard_files(&self, stream: usize, shard: usize) -> Vec<&str> {
+        let listing = &self.dataset.catalog.streams[stream].listing;
+        let info = listing.shard(shard);
+        let noted = info.part.into_iter().flat_map(|part| part.files.clone());
+        let noted = noted.map(|number| listing.file(number).0);
+        [info.raw.name, info.stored().name].into_iter().chain(noted).collect()
+    }
+
     fn shard_count(&self, stream: usize) -> usize {
         self.dataset.catalog.streams[stream].listing.shard_count()
     }

@@ -23,8 +23,9 @@ const INDEX_NAME: &str = "index.json";
 /// What the user says of a stream.
 pub struct Place {
     pub source: Arc<dyn Source>,
-    /// The directory to keep the cache in, and the split's directory there.
-    pub local: Option<(PathBuf, PathBuf)>,
+    /// The directory to keep the cache in, and the split's directory there. Without the second, a
+    /// mounted source is copied only if it would be copied to the usual cache.
+    pub local: Option<(PathBuf, Option<PathBuf>)>,
     /// From the process that built the dataset.
     pub stamp: Option<Stamp>,
     pub options: Options,
@@ -52,11 +53,11 @@ pub enum Staging {
 
 impl Place {
     pub fn staging(&self) -> Result<(Staging, Option<Root>)> {
-        if !self.source.is_mounted() || self.local.is_some() {
-            let root = Root::new(self.local.as_ref().map(|(root, _)| &**root))?;
-            return Ok((Staging::Always, Some(root)));
+        let chosen = self.local.as_ref().map(|(root, _)| &**root);
+        if !self.source.is_mounted() || matches!(self.local, Some((_, Some(_)))) {
+            return Ok((Staging::Always, Some(Root::new(chosen)?)));
         }
-        let root = roots::is_network(self.source.root()).then(|| Root::new(None).ok()).flatten();
+        let root = roots::is_network(self.source.root()).then(|| Root::new(chosen).ok()).flatten();
         let root = root.filter(|root| root.is_on_own_disk());
         Ok((if root.is_some() { Staging::Preferred } else { Staging::Never }, root))
     }
@@ -130,7 +131,8 @@ impl Origin {
             built: version.map_or(0, |version| version.seen.max(version.modified)),
             nonce,
         });
-        let mirror = local.as_ref().map(|(_, path)| Arc::new(Directory(path.clone())) as _);
+        let mirror = local.as_ref().and_then(|(_, path)| path.clone());
+        let mirror = mirror.map(|path| Arc::new(Directory(path)) as _);
         let (source, hashes_raw_files) = (opening.source, options.hash.is_some());
         let write_tags = PerProcess::new();
         let origin = Self {
