@@ -237,7 +237,8 @@ def test_a_loaders_shuffle_is_its_own(make, plain, options):
     shuffled = StreamingDataLoader(dataset, 10, shuffle=True, **options)
     expected = batch_ids(DataLoader(StreamingDataset(plain, shuffle=True), 10))
     assert batch_ids(itertools.islice(shuffled, 4)) == expected[:4]
-    assert (state := shuffled.state_dict()) == dataset.state_dict()
+    state = shuffled.state_dict()
+    assert state == dataset.state_dict()
     for loader in (StreamingDataLoader(dataset, 10, shuffle=False), DataLoader(dataset, 10)):
         assert ids(loader) == list(range(103))
     resumed = StreamingDataLoader(make(), 10, **options)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import batch_ids, global_batches, ids, mixture, rank_loaders
+from support import batch_ids, global_batches, ids, rank_loaders, shuffled_mixture
 from torch.utils.data import DataLoader
 
 from shmstream import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset
@@ -56,7 +56,7 @@ def test_replacements_are_the_same_after_a_resume(plain):
 
 def test_a_replacement_is_from_the_same_subset_and_if_possible_the_same_stream(sources):
     options = {"transform": failing_on({3, 2000, 2001, 3000}), "max_bad_samples": 4}
-    subset = mixture(sources, **options).subset([2, 3, 550, 551, 640, 641])
+    subset = shuffled_mixture(sources, **options).subset([2, 3, 550, 551, 640, 641])
     seen = sorted(ids(StreamingDataLoader(subset, 6)))
     assert seen == [2, 2, 3001, 3001, 3001, 3001]
 

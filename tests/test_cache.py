@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from servers import Answer, backdate, cached, stored_bytes, watching_disk
-from support import after_mounting, command, ids, read, wait_until, write_numbered
+from support import after_mounting, command, ids, read_shuffled, wait_until, write_numbered
 from torch.utils.data import DataLoader
 
 from shmstream import Stream, StreamingDataLoader, StreamingDataset, errors
@@ -66,7 +66,7 @@ def test_concurrent_and_later_jobs_download_each_shard_once(store, upload, reade
     jobs = [reader(url, {"shuffle": True, "shuffle_seed": seed}) for seed in range(3)]
     assert [sorted(seen_by(job)) for job in jobs] == [list(range(400))] * 3
     store.latency = 0
-    assert len(read(url)) == 400
+    assert len(read_shuffled(url)) == 400
     assert len(store.shard_reads()) == 20
 
 
@@ -90,7 +90,7 @@ def test_streaming_ten_times_the_limit(store, many, many_shards, cache_dir, work
     loader = DataLoader(dataset, 32, **options) if workers else StreamingDataLoader(dataset, 32)
     with watching_disk(cache_dir) as peaks:
         seen = ids(loader)
-    assert seen == read(many_shards, num_canonical_nodes=4)
+    assert seen == read_shuffled(many_shards, num_canonical_nodes=4)
     assert 0.5 < peaks[-1] / (shards * SHARD_BYTES) <= 1
     assert store.shard_bytes() <= most * stored_bytes(many_shards)
 
@@ -162,10 +162,10 @@ def test_one_limit_covers_the_directories_of_all_streams(upload, tmp_path):
 
 def test_one_datasets_limit_leaves_anothers_files_alone(store, upload):
     first, second = upload(name="first"), upload(1000, name="second", **SHAPE)
-    read(first)
+    read_shuffled(first)
     list(StreamingDataset(second, cache_limit=4 * SHARD_BYTES))
     store.requests.clear()
-    read(first)
+    read_shuffled(first)
     assert not store.shard_reads()
 
 
@@ -189,7 +189,7 @@ def test_a_dead_or_stopped_download_is_taken_over(store, upload, reader, cache_d
     wait_until(lambda: len(store.shard_reads()) == 2)
     first.send_signal(end)
     store.meddle = lambda *_: None
-    assert len(read(url)) == 40
+    assert len(read_shuffled(url)) == 40
     assert not [path for path in cached(cache_dir) if path.suffix == ".part"]
 
 
@@ -230,7 +230,7 @@ def test_damaged_files_are_fetched_again(store, upload, cache_dir, damage):
         time.sleep(0.02)
         for path in cached(cache_dir):
             damage(path)
-    assert len(read("s3://bucket/d")) == 400
+    assert len(read_shuffled("s3://bucket/d")) == 400
 
 
 @pytest.mark.parametrize("width", [4, 3000])
@@ -252,7 +252,7 @@ def test_a_copy_in_local_is_used_if_its_hash_is_right(store, upload, bucket, tmp
     upload(name="d/train")
     shutil.copytree(bucket / "d", tmp_path / "local")
     flip_a_byte(tmp_path / "local/train/3/shard.00000.mds")
-    assert read("s3://bucket/d", local=tmp_path / "local", split="train") == read(
+    assert read_shuffled("s3://bucket/d", local=tmp_path / "local", split="train") == read_shuffled(
         bucket / "d/train"
     )
     assert [request.path for request in store.shard_reads()] == [
@@ -262,7 +262,9 @@ def test_a_copy_in_local_is_used_if_its_hash_is_right(store, upload, bucket, tmp
 
 def test_a_path_is_copied_only_into_a_local_of_its_own(plain, tmp_path, cache_dir):
     (tmp_path / "link").symlink_to(plain)
-    assert read(plain, local=tmp_path / "link") == read(plain, local=tmp_path / "local")
+    assert read_shuffled(plain, local=tmp_path / "link") == read_shuffled(
+        plain, local=tmp_path / "local"
+    )
     assert [len(cached(path)) for path in (plain, cache_dir, tmp_path / "local")] == [0, 0, 21]
 
 
@@ -347,13 +349,13 @@ def network_mount(tmp_path):
 def test_a_dataset_on_a_network_is_staged_unasked(network_mount, cache_dir, request, name):
     data = request.getfixturevalue(name)
     mounted, shards = network_mount(data), len(list(data.rglob("*.mds*")))
-    assert read(mounted, cache_limit=0) == read(data)
+    assert read_shuffled(mounted, cache_limit=0) == read_shuffled(data)
     assert StreamingDataset(mounted)[7]["id"] == 7
     assert not cached(cache_dir)
     batches = iter(StreamingDataLoader(StreamingDataset(mounted, shuffle=True), 8))
     seen = ids([next(batches)])
     assert str(mounted) not in Path("/proc/self/maps").read_text()
-    assert seen + ids(batches) == read(data)
+    assert seen + ids(batches) == read_shuffled(data)
     assert len(cached(cache_dir)) == shards
 
 
@@ -403,10 +405,10 @@ def test_status_and_clean(upload, cache_dir):
         return cache
 
     old, new = upload(500, name="old", **SHAPE), upload(500, name="new", **SHAPE)
-    read(old)
+    read_shuffled(old)
     for path in cached(cache_dir):
         os.utime(path, (time.time() - 3 * 86_400, path.stat().st_mtime))
-    read(new)
+    read_shuffled(new)
     assert report("status")["bytes"] == sum(path.stat().st_size for path in cached(cache_dir))
     assert "Cache: 12 files" in command("status")
     assert report("clean")["files"] == 12

@@ -11,7 +11,7 @@ import traceback
 
 import pytest
 from servers import KEYS, Answer, backdate
-from support import free_port, ids, read, write_numbered
+from support import free_port, ids, read_shuffled, write_numbered
 
 from shmstream import Stream, StreamingDataLoader, StreamingDataset, errors
 
@@ -39,11 +39,11 @@ def save_profile(tmp_path, key, name="default"):
 
 
 def test_a_public_bucket_needs_nothing(store, url):
-    assert len(read(url)) == 100
+    assert len(read_shuffled(url)) == 100
     assert keys_seen(store) == {None}
     store.meddle = lambda *_: Answer(403)
     with pytest.raises(errors.AccessError, match="No credentials were found"):
-        read(url)
+        read_shuffled(url)
 
 
 def test_the_order_of_options_environment_and_profile(store, url, tmp_path, monkeypatch):
@@ -70,14 +70,14 @@ def test_a_profile_gives_its_region_and_endpoint(store, url, tmp_path, monkeypat
     monkeypatch.setenv("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "other, bucket")
     save_profile(tmp_path, "saved", "lab")
     (tmp_path / "aws-config").write_text(f"[profile lab]\nregion=mars-1\nendpoint_url={store.url}")
-    assert len(read(url)) == 100
+    assert len(read_shuffled(url)) == 100
     assert all("/mars-1/" in request.headers["authorization"] for request in store.requests)
     assert all(request.headers["x-amz-request-payer"] for request in store.requests)
 
 
 def test_a_missing_profile_is_named(store, url):
     with pytest.raises(errors.AccessError, match=r"profile 'lab' does not work: it does not exist"):
-        read(url, storage_options={"profile": "lab"})
+        read_shuffled(url, storage_options={"profile": "lab"})
     assert not store.requests
 
 
@@ -87,7 +87,7 @@ def test_the_buckets_region_is_found(store, upload):
             return Answer(301, headers={"x-amz-bucket-region": "venus-2"})
 
     store.meddle = redirect
-    assert len(read(upload())) == 400
+    assert len(read_shuffled(upload())) == 400
     assert sum("/venus-2/" not in r.headers["authorization"] for r in store.requests) == 1
 
 
@@ -148,10 +148,10 @@ def test_the_machines_role_is_asked_for_only_after_a_refusal(
 
     store.meddle = refuse_or_reset
     if has_role:
-        assert len(read(url)) == 100
+        assert len(read_shuffled(url)) == 100
     else:
         with pytest.raises(errors.AccessError, match=f"{store.server_port} answered 403"):
-            read(url)
+            read_shuffled(url)
     assert 0 < len(metadata.requests) <= 3
 
 

@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import assert_same, ids, picture, read, wait_until, write
+from support import assert_same, ids, picture, read_shuffled, wait_until, write
 
 from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset, _delivery
 from shmstream.errors import ConfigError, CorruptDataError
@@ -128,7 +128,7 @@ def test_a_batch_that_is_sent_ahead_does_not_count_as_taken(gpu, plain, options)
         time.sleep(0.05)
         leads.append(gpu.sent - len(leads) - 1)
         assert loader.state_dict()["sample_in_epoch"] == len(seen)
-    assert seen == read(plain, 20)
+    assert seen == read_shuffled(plain, 20)
     assert (gpu.sent, max(leads)) == (6, "collate_fn" not in options)
 
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 from servers import KEYS, Answer, backdate, cached
-from support import edit_index, free_port, ids, read, wait_until, write_numbered
+from support import edit_index, free_port, ids, read_shuffled, wait_until, write_numbered
 
 from shmstream import StreamingDataLoader, StreamingDataset, errors
 
@@ -38,7 +38,7 @@ def test_the_order_is_the_same_under_faults(store, upload, bucket, compression):
         return rng.choice(faults) if rng.random() < 0.1 else None
 
     store.meddle, store.latency = fail, 0.03
-    assert read(url) == read(bucket / "d")
+    assert read_shuffled(url) == read_shuffled(bucket / "d")
     assert len(store.shard_reads()) > 100
 
 
@@ -48,10 +48,10 @@ def test_three_different_errors_name_the_endpoint_and_the_object(store, upload):
         store.meddle = lambda r, _, status=status: Answer(status) if "/7/" in r.path else None
         message = rf"s3://bucket/d/7/shard\.00000\.mds: 127.0.0.1:{store.server_port} .* {status}"
         with pytest.raises(kind, match=message):
-            read(url)
+            read_shuffled(url)
     port = free_port()
     with pytest.raises(errors.UnreachableError, match=rf"d/index\.json.*:{port} .*refused"):
-        read(url, storage_options=KEYS | {"endpoint": f"http://127.0.0.1:{port}"})
+        read_shuffled(url, storage_options=KEYS | {"endpoint": f"http://127.0.0.1:{port}"})
 
 
 @pytest.mark.parametrize("header", [{"retry-after": "1"}, {"ratelimit": '"resolvers";r=0;t=1'}])
@@ -76,10 +76,10 @@ def test_a_stalled_answer_is_retried_and_at_last_named(store, upload, bucket, st
             answer.stall_after = 0 if "range" in request.headers else stall_after
 
     store.meddle = stall
-    assert read(url, download_timeout=1) == read(bucket / "d")
+    assert read_shuffled(url, download_timeout=1) == read_shuffled(bucket / "d")
     stalls.append(None)
     with pytest.raises(errors.UnreachableError, match=r"d/3/shard\.00000\.mds.*timed out"):
-        read(url, local=bucket / "cache", download_timeout=1, download_retry=0)
+        read_shuffled(url, local=bucket / "cache", download_timeout=1, download_retry=0)
     # Two for the first read, and not one for every batch that needs the shard.
     assert sum(is_for(request, 3) for request in store.requests) <= 6
 
@@ -88,9 +88,9 @@ def test_a_slow_download_is_not_cut_off_or_taken_over(store, upload):
     """It takes longer than the time-out, and longer than a stalled claim is respected."""
     url = upload(10, 10, width=500)
     store.meddle = lambda request, answer: setattr(answer, "pause", 0.2 * request.is_shard_read)
-    other = threading.Thread(target=read, args=(url,))
+    other = threading.Thread(target=read_shuffled, args=(url,))
     other.start()
-    assert len(read(url, download_timeout=2, download_retry=0)) == 10
+    assert len(read_shuffled(url, download_timeout=2, download_retry=0)) == 10
     other.join()
     assert len(store.shard_reads()) == 1
 
@@ -103,7 +103,7 @@ def test_a_download_that_keeps_breaking_goes_on_from_where_it_was(store, upload,
             answer.reset_after, answer.pause = 2000, 0.02
 
     store.meddle = drop_out
-    assert read(url, download_retry=1) == read(bucket / "d")
+    assert read_shuffled(url, download_retry=1) == read_shuffled(bucket / "d")
     assert len(store.shard_reads()) > 5
 
 
@@ -123,11 +123,11 @@ def test_a_flipped_byte_heals_once_and_fails_if_it_stays(store, upload, bucket, 
     store.meddle = lambda r, answer: (
         answer.flip() if is_for(r, 5) and flips and flips.pop() else None
     )
-    assert read(url) == read(bucket / "d")
+    assert read_shuffled(url) == read_shuffled(bucket / "d")
     store.meddle = lambda request, answer: answer.flip() if is_for(request, 5) else None
     store.requests.clear()
     with pytest.raises(errors.CorruptDataError, match=r"sample \d+ .*d/5/shard\.00000\.mds"):
-        read(url, local=bucket / "cache")
+        read_shuffled(url, local=bucket / "cache")
     assert sum(is_for(request, 5) for request in store.requests) == 3
 
 
@@ -136,7 +136,7 @@ def test_a_damaged_index_is_not_kept(store, upload):
     store.meddle = lambda r, answer: (
         answer.flip() if answer.body and flips and flips.pop() else None
     )
-    assert len(read(url)) == len(read(url)) == 400
+    assert len(read_shuffled(url)) == len(read_shuffled(url)) == 400
 
 
 def test_a_truncated_shard_is_named_with_its_sample(upload, bucket):
@@ -153,14 +153,14 @@ def test_an_index_that_claims_a_sample_too_many(upload, bucket, cache_dir):
     url = upload(20, 20)
     edit_index(bucket / "d", lambda shards: shards[0].update(samples=21))
     with pytest.raises(errors.CorruptDataError, match="holds 20 samples, but the index says 21"):
-        read(url)
+        read_shuffled(url)
 
 
 def test_decompression_stops_at_the_declared_size(upload, bucket, cache_dir):
     url = upload(20, 20, width=100_000, compression="zstd")
     edit_index(bucket / "d", lambda shards: shards[0]["raw_data"].update(bytes=1000))
     with pytest.raises(errors.CorruptDataError, match="more than the 1000 bytes"):
-        read(url)
+        read_shuffled(url)
     assert all(path.stat().st_size < 2000 for path in cached(cache_dir))
 
 
@@ -172,7 +172,7 @@ def test_a_name_in_the_index_reaches_nothing_outside(store, upload, bucket, name
     edit_index(bucket / "d", lambda shards: shards[0]["raw_data"].update(basename=name))
     for url in ("s3://bucket/d", f"{store.url}/bucket/d"):
         with pytest.raises(errors.ShmStreamError):
-            read(url)
+            read_shuffled(url)
     assert all(r.path.startswith("/bucket/d/") and "/../" not in r.path for r in store.requests)
 
 
@@ -188,7 +188,7 @@ def test_a_changed_dataset_is_never_stale_or_mixed(store, upload, bucket, tmp_pa
     source = {"s3": upload(hashes=hashes), "path": bucket / "d"}.get(kind, f"{store.url}/bucket/d")
     if kind == "http-without-etags":
         store.meddle = lambda _, answer: answer.headers.pop("etag", None) and None
-    assert sorted(read(source, local=tmp_path / "warm")) == list(range(400))
+    assert sorted(read_shuffled(source, local=tmp_path / "warm")) == list(range(400))
     warm, cold = (StreamingDataset(source, local=tmp_path / name) for name in ("warm", "cold"))
     assert cold[0]["id"] == 0
     replace(bucket, hashes=hashes)
@@ -196,7 +196,7 @@ def test_a_changed_dataset_is_never_stale_or_mixed(store, upload, bucket, tmp_pa
     for use in (lambda: cold[399], lambda: list(warm), lambda: pickle.loads(pickle.dumps(cold))[0]):
         with pytest.raises(changed, match=r"has changed|hash is"):
             use()
-    assert sorted(read(source, local=tmp_path / "warm")) == list(range(1000, 1400))
+    assert sorted(read_shuffled(source, local=tmp_path / "warm")) == list(range(1000, 1400))
     replace(bucket, hashes=hashes)
     (bucket / "d/0/shard.00000.mds").write_bytes((bucket / "d/1/shard.00000.mds").read_bytes())
     if not hashes:
@@ -220,7 +220,7 @@ def test_a_shard_that_changes_in_mid_download(store, upload, heeds_if_match):
 
     store.meddle = change
     with pytest.raises(errors.UsageError, match="has changed"):
-        read(upload(10, 10, width=300_000, hashes=[]))
+        read_shuffled(upload(10, 10, width=300_000, hashes=[]))
 
 
 def test_an_etag_that_is_weak_only_for_head(store, upload):
@@ -228,15 +228,15 @@ def test_an_etag_that_is_weak_only_for_head(store, upload):
         answer.headers["etag"] = "W/" * (request.method == "HEAD") + answer.headers["etag"]
 
     store.meddle = weaken
-    assert len(read(upload())) == 400
+    assert len(read_shuffled(upload())) == 400
 
 
 def test_an_empty_etag_identifies_nothing(store, upload, bucket):
     store.meddle = lambda _, answer: answer.headers.update(etag='""')
-    assert min(read(upload(hashes=[]))) == 0
+    assert min(read_shuffled(upload(hashes=[]))) == 0
     replace(bucket, hashes=[])
     backdate(bucket, 50)
-    assert min(read("s3://bucket/d")) == 1000
+    assert min(read_shuffled("s3://bucket/d")) == 1000
 
 
 def hold_downloads(store, then=lambda request, answer: None):
@@ -263,7 +263,7 @@ def test_the_first_batches_come_before_any_whole_shard(store, upload, bucket, sh
     expected = StreamingDataLoader(StreamingDataset(bucket / "d", shuffle=shuffle), 16)
     assert seen + ids(batches) == ids(expected)
     store.requests.clear()
-    assert len(read(url)) == 12_000
+    assert len(read_shuffled(url)) == 12_000
     assert not store.shard_reads()
 
 
@@ -277,5 +277,7 @@ def test_a_sample_that_was_damaged_when_read_early_is_found_out(store, upload):
     with pytest.raises(errors.CorruptDataError, match="came with other bytes"):
         list(StreamingDataLoader(StreamingDataset(url, shuffle=True), 16))
     store.requests.clear()
-    assert len(read(url, 16, local=store.source / "cache", validate_hash="xxh3_64")) == 12_000
+    assert (
+        len(read_shuffled(url, 16, local=store.source / "cache", validate_hash="xxh3_64")) == 12_000
+    )
     assert not any(map(is_early, store.requests))

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from servers import KEYS, Answer, backdate, make_certificate
-from support import read, write_numbered
+from support import read_shuffled, write_numbered
 
 from shmstream import _location, errors
 
@@ -98,7 +98,7 @@ def test_azure_is_read_through_a_connection_string(store, upload):
     # The endpoint is stated twice, so that no fault can lead to Azure itself.
     text = f"AccountName=me;AccountKey=ZHVtbXk=;BlobEndpoint={store.url}/"
     options = {"connection_string": text, "endpoint": store.url}
-    assert len(read("az://bucket/d", storage_options=options)) == 40
+    assert len(read_shuffled("az://bucket/d", storage_options=options)) == 40
     assert all(r.headers["authorization"].startswith("SharedKey me:") for r in store.requests)
 
 
@@ -201,7 +201,7 @@ def test_a_containers_credentials(store, keyless, serve, configure, tmp_path, to
     )
     if token == "file":
         configure(AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=tmp_path / "token")
-    assert len(read(keyless)) == 40
+    assert len(read_shuffled(keyless)) == 40
     assert is_signed_with("issued", store)
     assert {r.headers.get("authorization") or None for r in container.requests} == {token}
     assert not metadata.requests
@@ -225,7 +225,7 @@ def test_a_web_identity_goes_to_the_configured_sts(
         AWS_ENDPOINT_URL_STS=sts.url.replace("http", scheme),
         **variables,
     )
-    assert len(read(keyless)) == 40
+    assert len(read_shuffled(keyless)) == 40
     assert is_signed_with("issued", store)
     assert "dummy-identity" in str(sts.requests)
 
@@ -235,21 +235,21 @@ def test_a_profiles_ca_bundle(serve, configure, bucket, tmp_path):
     server = serve(bucket.parent, certificate=(certificate := make_certificate(tmp_path)))
     options = KEYS | {"endpoint_url": server.url.replace("http", "https")}
     with pytest.raises(errors.UnreachableError, match="certificate"):
-        read("s3://bucket/d", storage_options=options, download_retry=0)
+        read_shuffled("s3://bucket/d", storage_options=options, download_retry=0)
     configure(f"[default]\nca_bundle = {certificate}")
-    assert len(read("s3://bucket/d", storage_options=options)) == 40
+    assert len(read_shuffled("s3://bucket/d", storage_options=options)) == 40
     with pytest.raises(errors.ConfigError, match="cannot read the CA bundle /missing"):
-        read("s3://bucket/d", storage_options=options | {"ca_bundle": "/missing"})
+        read_shuffled("s3://bucket/d", storage_options=options | {"ca_bundle": "/missing"})
 
 
 def test_a_configured_proxy_gets_the_requests(store, upload, serve, bucket):
     upload(40)
     proxy = serve(bucket.parent)
-    assert len(read("s3://bucket/d", storage_options={"proxy_url": proxy.url})) == 40
+    assert len(read_shuffled("s3://bucket/d", storage_options={"proxy_url": proxy.url})) == 40
     assert not store.requests
     options = {"proxy_url": proxy.url, "proxy_excludes": "127.0.0.1", "timeout": "1m 30s"}
     proxy.requests.clear()
-    assert len(read("s3://bucket/d", storage_options=options)) == 40
+    assert len(read_shuffled("s3://bucket/d", storage_options=options)) == 40
     assert not proxy.requests
 
 
@@ -277,7 +277,7 @@ def test_a_refused_host_gets_nothing(store, upload, configure):
     url = upload(40)
     configure(AWS_REFUSED_HOST="127.0.0.1")
     with pytest.raises(errors.UnreachableError, match="metadata service"):
-        read(url, download_retry=0)
+        read_shuffled(url, download_retry=0)
     assert not store.requests
 
 
@@ -286,5 +286,5 @@ def test_an_unsigned_read_needs_no_usable_google_login(store, upload, configure,
     (tmp_path / "login.json").write_text('{"type": "external_account"}')
     configure(GOOGLE_APPLICATION_CREDENTIALS=tmp_path / "login.json")
     options = {"base_url": store.url, "skip_signature": True}
-    assert len(read("gs://bucket/d", storage_options=options)) == 40
+    assert len(read_shuffled("gs://bucket/d", storage_options=options)) == 40
     assert not any("authorization" in request.headers for request in store.requests)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import batch_ids, ids, read, wait_until, write
+from support import batch_ids, ids, read_shuffled, wait_until, write
 from torch.utils.data import DataLoader
 
 from shmstream import StreamingDataLoader, StreamingDataset
@@ -80,7 +80,9 @@ def test_dataloaders_arguments(plain):
     for options in ({"batch_size": 8}, {"sampler": [1]}, {"persistent_workers": True}):
         with pytest.raises(ConfigError, match=next(iter(options))):
             StreamingDataLoader(dataset, **options)
-    assert ids(StreamingDataLoader(StreamingDataset(plain), 8, shuffle=True)) == read(plain)
+    assert ids(StreamingDataLoader(StreamingDataset(plain), 8, shuffle=True)) == read_shuffled(
+        plain
+    )
 
 
 def test_assigning_to_the_loader_works_as_on_a_dataloader(plain):

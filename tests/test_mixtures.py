@@ -13,6 +13,7 @@ from support import (
     ids,
     mixture,
     rank_loaders,
+    shuffled_mixture,
     write_numbered,
 )
 from torch.utils.data import DataLoader
@@ -62,7 +63,7 @@ def test_each_epoch_has_the_weights_and_goes_on_from_the_last(
 
 
 def test_fixed_sampling_keeps_its_samples(sources):
-    dataset = mixture(sources, "repeat", [0.1, 1.5, 1, 0.5], sampling_method="fixed")
+    dataset = shuffled_mixture(sources, "repeat", [0.1, 1.5, 1, 0.5], sampling_method="fixed")
     first, second = (ids(StreamingDataLoader(dataset, 32)) for _ in "ab")
     assert first != second
     assert Counter(first) == Counter(second)
@@ -73,14 +74,16 @@ def test_fixed_sampling_keeps_its_samples(sources):
 @pytest.mark.parametrize("global_batch", [8, 32, 100])
 @pytest.mark.parametrize("weights", [WEIGHTS, [1, 1, 1, 1], [5, 3, 1.5, 0.5]])
 def test_every_global_batch_has_the_weights(sources, weights, global_batch):
-    make = functools.partial(mixture, sources, "proportion", weights, epoch_size=40 * global_batch)
+    make = functools.partial(
+        shuffled_mixture, sources, "proportion", weights, epoch_size=40 * global_batch
+    )
     for batch in global_batches(rank_loaders(make, 4, global_batch // 4)):
         for count, weight in zip(counts(batch), weights, strict=True):
             assert abs(count - global_batch * weight / sum(weights)) < 2
 
 
 def test_every_rank_sees_the_weights(sources):
-    make = functools.partial(mixture, sources, "proportion", [1, 1, 1, 1], epoch_size=4000)
+    make = functools.partial(shuffled_mixture, sources, "proportion", [1, 1, 1, 1], epoch_size=4000)
     for loader in rank_loaders(make, 4, 16):
         assert all(180 < count < 320 for count in counts(ids(loader)))
 
@@ -90,14 +93,19 @@ def test_every_tenth_of_an_epoch_follows_the_sizes(tmp_path):
         write_numbered(tmp_path / "a", 1000, 100),
         write_numbered(tmp_path / "b", 3000, 100, first=1000),
     ]
-    for tenth in batch_ids(StreamingDataLoader(mixture(directories), 400)):
+    for tenth in batch_ids(StreamingDataLoader(shuffled_mixture(directories), 400)):
         assert counts(tenth)[0] == 100
 
 
 @pytest.mark.parametrize("method", ["stratified", "per_stream", "device_per_stream"])
 def test_batching_methods(sources, method):
     make = functools.partial(
-        mixture, sources, "proportion", [4, 2, 1, 1], epoch_size=650, batching_method=method
+        shuffled_mixture,
+        sources,
+        "proportion",
+        [4, 2, 1, 1],
+        epoch_size=650,
+        batching_method=method,
     )
 
     def read(loaders, steps=None):
@@ -130,7 +138,12 @@ def test_batching_methods(sources, method):
 def test_weights_change_at_a_checkpoint(sources, epoch_size):
     def read(weights, state):
         make = functools.partial(
-            mixture, sources, "proportion", weights, epoch_size=epoch_size, num_canonical_nodes=2
+            shuffled_mixture,
+            sources,
+            "proportion",
+            weights,
+            epoch_size=epoch_size,
+            num_canonical_nodes=2,
         )
         (loader,) = rank_loaders(make, 1, 6, state)
         seen = ids(itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), 100))
@@ -145,7 +158,7 @@ def test_weights_change_at_a_checkpoint(sources, epoch_size):
 
 
 def test_fixed_sampling_changes_weights_only_between_epochs(sources):
-    make = functools.partial(mixture, sources, "choose", sampling_method="fixed")
+    make = functools.partial(shuffled_mixture, sources, "choose", sampling_method="fixed")
     saving, resumed = StreamingDataLoader(make([9] * 4), 4), StreamingDataLoader(make([5] * 4), 4)
     ids(itertools.islice(saving, 2))
     resumed.load_state_dict(saving.state_dict())
@@ -158,7 +171,7 @@ def test_fixed_sampling_changes_weights_only_between_epochs(sources):
 
 @pytest.mark.parametrize("workers", [None, 0, 2])
 def test_an_endless_dataset_goes_on_where_it_stopped(sources, workers):
-    make = functools.partial(mixture, sources, "proportion", WEIGHTS, epoch_size=math.inf)
+    make = functools.partial(shuffled_mixture, sources, "proportion", WEIGHTS, epoch_size=math.inf)
     expected = batch_ids(itertools.islice(StreamingDataLoader(make(), 50), 30))
     check_no_early_repeats(list(itertools.chain(*expected)))
     loader = (
@@ -177,7 +190,7 @@ def test_an_endless_dataset_goes_on_where_it_stopped(sources, workers):
     "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}, None]
 )
 def test_unshuffled_passes_that_are_cut_short_repeat(sources, options):
-    dataset = mixture(sources, "proportion", WEIGHTS, epoch_size=300, shuffle=False)
+    dataset = mixture(sources, "proportion", WEIGHTS, epoch_size=300)
     loader = (
         StreamingDataLoader(dataset, 20) if options is None else DataLoader(dataset, 20, **options)
     )
@@ -237,19 +250,24 @@ def test_impossible_settings(sources, weights, options, message):
 def test_an_empty_stream_may_have_no_weight(plain, tmp_path):
     empty = write_numbered(tmp_path / "empty", 1, 1)
     edit_index(empty, list.clear)
-    for dataset in (mixture([empty, plain]), mixture([plain, empty], "proportion", [1, 0])):
+    for dataset in (
+        shuffled_mixture([empty, plain]),
+        shuffled_mixture([plain, empty], "proportion", [1, 0]),
+    ):
         dataset.load_state_dict(dataset.state_dict())
         assert sorted(ids(StreamingDataLoader(dataset, 9))) == list(range(103))
     with pytest.raises(
         ConfigError, match=r"stream 1 \(.*empty\) lists no samples, but it has a weight"
     ):
-        mixture([plain, empty], "proportion", [1, 1])
+        shuffled_mixture([plain, empty], "proportion", [1, 1])
 
 
 def test_combining_is_the_same_as_streams(sources):
     datasets = [StreamingDataset(path, shuffle=True) for path in sources]
     everything = CombinedStreamingDataset(datasets, seed=5)
-    assert ids(DataLoader(everything, 9)) == ids(DataLoader(mixture(sources, shuffle_seed=5), 9))
+    assert ids(DataLoader(everything, 9)) == ids(
+        DataLoader(shuffled_mixture(sources, shuffle_seed=5), 9)
+    )
     weighted = CombinedStreamingDataset(datasets, weights=WEIGHTS, iterate_over_all=False)
     assert not weighted._runs_python_per_sample()
     seen = ids(StreamingDataLoader(weighted, 9))

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import batch_ids, mixture, write_numbered
+from support import batch_ids, shuffled_mixture, write_numbered
 
 from shmstream import StreamingDataLoader, train_test_split
 
@@ -47,7 +47,7 @@ def write_sources(root):
 
 def loader(sources, streams=3, narrow=lambda dataset: dataset, resumed=None, **options):
     return StreamingDataLoader(
-        narrow(mixture(sources[:streams], rank=1, world_size=3, **options)), 4
+        narrow(shuffled_mixture(sources[:streams], rank=1, world_size=3, **options)), 4
     )
 
 

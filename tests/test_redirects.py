@@ -4,7 +4,7 @@ import json
 
 import pytest
 from servers import Answer, backdate, make_certificate
-from support import read, write, write_numbered
+from support import read_shuffled, write, write_numbered
 
 from shmstream import StreamingDataset, errors
 
@@ -31,7 +31,7 @@ def test_another_origin_gets_no_secret(store, upload, serve, bucket, service, st
         url, options = with_secrets(store), {"headers": HEADERS}
     other = serve(bucket.parent)
     store.meddle = redirect(other.url, status)
-    assert read(url, storage_options=options) == read(bucket / "d")
+    assert read_shuffled(url, storage_options=options) == read_shuffled(bucket / "d")
     assert all("dummy" in str(request.headers) for request in store.requests)
     seen = {name for request in other.requests for name in request.headers}
     assert seen == {"host", "accept", "user-agent", "if-match"}
@@ -56,7 +56,7 @@ def test_the_same_origin_keeps_them(store, upload, bucket):
     upload(40)
     (bucket.parent / "moved").symlink_to(bucket.parent)
     store.meddle = lambda r, _: None if "/moved/" in r.path else redirect("/moved")(r, _)
-    assert len(read(with_secrets(store), storage_options={"headers": HEADERS})) == 40
+    assert len(read_shuffled(with_secrets(store), storage_options={"headers": HEADERS})) == 40
     assert all(map(has_all_secrets, store.requests))
 
 
@@ -68,7 +68,10 @@ def test_they_go_from_http_to_https_and_not_back(serve, bucket, tmp_path, scheme
     move = redirect(server.url.replace("http", "https" if is_upgrade else "http"))
     server.meddle = lambda r, _: None if r.is_secure == is_upgrade else move(r, _)
     options = {"headers": HEADERS, "ca_bundle": certificate}
-    assert len(read(with_secrets(server).replace("http", scheme), storage_options=options)) == 40
+    assert (
+        len(read_shuffled(with_secrets(server).replace("http", scheme), storage_options=options))
+        == 40
+    )
     moved = [request for request in server.requests if request.is_secure == is_upgrade]
     assert all(map(has_all_secrets, moved)) if is_upgrade else "dummy" not in str(moved)
 

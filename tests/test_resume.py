@@ -22,6 +22,7 @@ from support import (
     ids,
     mixture,
     rank_loaders,
+    shuffled_mixture,
     write_numbered,
 )
 from torch.utils.data import ChainDataset, DataLoader
@@ -111,7 +112,7 @@ def test_a_state_round_trips_and_loads_into_a_used_loader(make):
 
 
 def test_a_state_is_small_plain_data(sources):
-    loader = StreamingDataLoader(mixture(sources * 8, shuffle_seed=2**64 - 1), 8)
+    loader = StreamingDataLoader(shuffled_mixture(sources * 8, shuffle_seed=2**64 - 1), 8)
     next(iter(loader))
     state, file = loader.state_dict(), io.BytesIO()
     torch.save(state, file)
@@ -166,7 +167,7 @@ def test_any_batch_sizes_deliver_the_epoch_once(sources, stages, shuffle):
 
 @pytest.mark.parametrize("method", ["random", "stratified", "per_stream"])
 def test_halved_ranks_with_doubled_accumulation(sources, method):
-    make = functools.partial(mixture, sources, batching_method=method)
+    make = functools.partial(shuffled_mixture, sources, batching_method=method)
     expected = global_batches(rank_loaders(make, 4, 4), 20)
     loaders = rank_loaders(make, 4, 4)
     global_batches(loaders, 7)
@@ -324,7 +325,7 @@ def test_the_same_data_elsewhere_is_accepted_and_other_data_is_named(tmp_path):
         ),
         "sizes, hashes or columns": StreamingDataset(write_numbered(tmp_path / "c", 50, 25)),
         "content": StreamingDataset(write_numbered(tmp_path / "d", 50, 10, first=1, hashes=[])),
-        "1 streams, and this dataset has 2": mixture([original] * 2),
+        "1 streams, and this dataset has 2": shuffled_mixture([original] * 2),
         "another subset": moved.subset(list(reversed(range(50)))),
         "shuffle=False": StreamingDataset(original, shuffle=True),
     }
@@ -358,7 +359,7 @@ def test_foreign_states_are_refused(plain, state, message):
 def test_a_damaged_state_raises_or_reads_whole_samples(sources, method):
     def loader():
         return StreamingDataLoader(
-            mixture(sources, batching_method=method, rank=1, world_size=2), 8
+            shuffled_mixture(sources, batching_method=method, rank=1, world_size=2), 8
         )
 
     good = loader().skip(3).state_dict()

@@ -64,9 +64,7 @@ def fit(tmp_path, sources):
             **defaults | options,
         )
         model = Model(make_loader, estimates, fails_at)
-        model.val_dataloader = lambda: StreamingDataLoader(
-            mixture(sources, epoch_size=99, shuffle=False), 5
-        )
+        model.val_dataloader = lambda: StreamingDataLoader(mixture(sources, epoch_size=99), 5)
         try:
             trainer.fit(model, ckpt_path=resume)
         except ZeroDivisionError:

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from support import batch_ids, mixture, write
+from support import batch_ids, shuffled_mixture, write
 from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -56,7 +56,7 @@ def test_resuming_from_every_step(plain, options):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_ranks_state_serves_other_ranks(sources, workers):
     def make(rank, world_size, batch_size, weights=(1, 1, 1, 1)):
-        dataset = mixture(
+        dataset = shuffled_mixture(
             sources, "proportion", weights, epoch_size=240, rank=rank, world_size=world_size
         )
         return StatefulDataLoader(dataset, batch_size, num_workers=workers)

@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 from servers import backdate
-from support import batch_ids, ids, mixture, rank_loaders, write_huge, write_numbered
+from support import batch_ids, ids, rank_loaders, shuffled_mixture, write_huge, write_numbered
 
 from shmstream import StreamingDataLoader, StreamingDataset
 
@@ -46,7 +46,7 @@ def test_a_ranks_own_batches_draw_on_many_shards(tmp_path, algo, least):
 
 def test_three_sorted_streams_mix_alike_throughout(tmp_path):
     directories = [write_huge(tmp_path / str(n), 200 * n, 100) for n in (1, 2, 3)]
-    loaded = list(StreamingDataLoader(mixture(directories, sample_info=True), 60))
+    loaded = list(StreamingDataLoader(shuffled_mixture(directories, sample_info=True), 60))
     for part in (loaded[:100], loaded[950:1050], loaded[-100:]):
         assert all(batch["_stream"].bincount().tolist() == [10, 20, 30] for batch in part)
         assert distinct(sample_ids(part), 100) > 48
@@ -56,7 +56,7 @@ def test_thirty_streams_need_the_shards_of_two(tmp_path):
     directory = write_huge(tmp_path / "d", 1000, 40)
 
     def most_open_shards(streams):
-        loader = StreamingDataLoader(mixture([directory] * streams, sample_info=True), 100)
+        loader = StreamingDataLoader(shuffled_mixture([directory] * streams, sample_info=True), 100)
         shards = np.concatenate(list(sample_ids(itertools.islice(loader, 400)))) // 40
         firsts = np.unique(shards, return_index=True)[1]
         lasts = len(shards) - np.unique(shards[::-1], return_index=True)[1]

@@ -20,7 +20,7 @@ from support import (
     decodes,
     ids,
     rank_loaders,
-    read,
+    read_shuffled,
     write,
     write_numbered,
 )
@@ -91,7 +91,7 @@ def numbers(batches):
 def test_the_order_is_that_of_mds_and_resumes_anywhere(tmp_path, serve, ending):
     root, expected = (
         files(tmp_path / "d", ending),
-        read(write_numbered(tmp_path / "mds", 120, 10), 6),
+        read_shuffled(write_numbered(tmp_path / "mds", 120, 10), 6),
     )
     loader = StreamingDataLoader(StreamingDataset(root, shuffle=True), 6)
     assert numbers(itertools.islice(loader, 5)) == expected[:30]
@@ -181,7 +181,7 @@ def test_ranks_share_the_indexing_and_show_progress(tmp_path, serve, start, capf
 def test_shards_never_push_an_index_out_of_the_cache(tmp_path, serve, cache_dir):
     server = serve(files(tmp_path / "d", "jsonl"))
     url = f"{server.url}/part-{{00..11}}.jsonl"
-    assert sorted(read(url, cache_limit=4000)) == list(range(120))
+    assert sorted(read_shuffled(url, cache_limit=4000)) == list(range(120))
     server.requests.clear()
     StreamingDataset(url)
     assert {request.method for request in server.requests} == {"HEAD"}
@@ -246,7 +246,7 @@ def test_layouts_that_could_mislead(tmp_path, names, split, taken):
         (path := tmp_path / "d" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(jsonl([n]))
     if isinstance(taken, list):
-        assert read(tmp_path / "d", split=split) == taken
+        assert read_shuffled(tmp_path / "d", split=split) == taken
     else:
         with pytest.raises((ConfigError, NotFoundError), match=taken):
             StreamingDataset(tmp_path / "d", split=split)
@@ -304,5 +304,5 @@ def test_the_hub_is_listed_page_by_page(tmp_path, serve, monkeypatch):
     hub.meddle = listing
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-    assert sorted(read("hf://datasets/org/repo", split="train")) == list(range(10, 30))
-    assert sorted(read("hf://datasets/org/repo/data/*-0.parquet")) == list(range(20))
+    assert sorted(read_shuffled("hf://datasets/org/repo", split="train")) == list(range(10, 30))
+    assert sorted(read_shuffled("hf://datasets/org/repo/data/*-0.parquet")) == list(range(20))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from servers import KEYS, Answer, backdate, cached, make_certificate, rclone, running
-from support import ids, picture, read, wait_until, write, write_numbered
+from support import ids, picture, read_shuffled, wait_until, write, write_numbered
 from torch.utils.data import DataLoader
 
 from shmstream import (
@@ -170,7 +170,7 @@ def test_web_servers_with_and_without_ranges(tmp_path, server):
     plain = (sys.executable, "-m", "http.server", "-b", "127.0.0.1", "-d", root, "{port}")
     with running(*plain) if server == "python" else rclone("http", root) as url:
         dataset = StreamingDataset(f"{url}/a%20b/", shuffle=True)
-        assert ids(StreamingDataLoader(dataset, 8)) == read(data)
+        assert ids(StreamingDataLoader(dataset, 8)) == read_shuffled(data)
         StreamingDataset(data, shuffle=True).load_state_dict(dataset.state_dict())
 
 
@@ -179,9 +179,9 @@ def test_https_checks_the_certificate(tmp_path, plain, monkeypatch):
     with rclone("http", plain, "--cert", certificate, "--key", key) as url:
         url = url.replace("http", "https")
         with pytest.raises(errors.UnreachableError, match="certificate"):
-            read(url, download_retry=0)
+            read_shuffled(url, download_retry=0)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        assert read(url) == read(plain)
+        assert read_shuffled(url) == read_shuffled(plain)
 
 
 def test_the_hub_redirects_and_its_token_stays_with_it(serve, tmp_path, monkeypatch):
@@ -197,11 +197,13 @@ def test_the_hub_redirects_and_its_token_stays_with_it(serve, tmp_path, monkeypa
     hub.meddle = redirect
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     (tmp_path / "hub-token").write_text("hf_dummy\n")
-    assert read("hf://datasets/org/repo@refs%2Fpr%2F1", split="train") == read(data)
+    assert read_shuffled("hf://datasets/org/repo@refs%2Fpr%2F1", split="train") == read_shuffled(
+        data
+    )
     assert not any("authorization" in request.headers for request in cdn.requests)
     monkeypatch.setenv("HF_TOKEN", "hf_other")
     with pytest.raises(errors.AccessError, match="401"):
-        read("hf://datasets/org/repo@refs%2Fpr%2F1/train")
+        read_shuffled("hf://datasets/org/repo@refs%2Fpr%2F1/train")
 
 
 @pytest.mark.parametrize(
@@ -236,7 +238,9 @@ def test_google_and_azure_against_a_stand_in(
     if "service_account_key" in options:
         account = dict.fromkeys(("private_key", "private_key_id", "client_email"), "")
         options = {"service_account_key": json.dumps(account | {"disable_oauth": True})}
-    assert read(url, storage_options=options | {endpoint: store.url}) == read(bucket / "d")
+    assert read_shuffled(url, storage_options=options | {endpoint: store.url}) == read_shuffled(
+        bucket / "d"
+    )
     assert all(
         r.headers.get("authorization", "").startswith(signature or "") for r in store.requests
     )
@@ -248,7 +252,7 @@ def test_workers_after_the_rank_has_used_the_store(store, upload, bucket, method
     assert dataset[-1]["id"] == 399
     context = multiprocessing.get_context(method)
     loader = DataLoader(dataset, 8, num_workers=2, multiprocessing_context=context)
-    assert ids(loader) == read(bucket / "d")
+    assert ids(loader) == read_shuffled(bucket / "d")
     assert len(store.shard_reads()) == 20
     assert pickle.loads(pickle.dumps(dataset))[3]["id"] == dataset[3]["id"] == 3
 
@@ -272,16 +276,16 @@ def test_four_ranks_and_thirty_streams_fetch_each_index_once(store, upload, cach
 def test_no_thread_or_descriptor_is_left(upload, bucket, run):
     program = """
         import gc, os, sys
-        from support import read
+        from support import read_shuffled
 
         def own():
             gc.collect()
             return [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
 
-        read(sys.argv[2])
+        read_shuffled(sys.argv[2])
         before = own()
         for _ in range(3):
-            read(sys.argv[1])
+            read_shuffled(sys.argv[1])
         assert own() == before, (own(), before)
     """
     run(program, upload(), bucket / "d")

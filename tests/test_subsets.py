@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import decodes, ids, mixture, rank_loaders, write
+from support import decodes, ids, rank_loaders, shuffled_mixture, write
 from torch.utils.data import DataLoader
 
 from shmstream import StreamingDataLoader, StreamingDataset, train_test_split
@@ -45,7 +45,7 @@ def test_a_subset_of_a_subset(plain, outer, inner, shuffle):
     "chosen", [range(390, 600, 7), np.arange(390, 600, 7), torch.arange(390, 600, 7)]
 )
 def test_a_subset_across_streams(sources, chosen):
-    dataset = mixture(sources)
+    dataset = shuffled_mixture(sources)
     assert sorted(read(dataset.subset(chosen))) == [sample["id"] for sample in dataset[chosen]]
 
 
@@ -75,12 +75,12 @@ def test_a_range_reads_only_its_shards(packed):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_splits_are_disjoint_on_any_ranks(sources, shuffle):
     def part(number, seed=42, **options):
-        dataset = mixture(sources, tail="exact", **options)
+        dataset = shuffled_mixture(sources, tail="exact", **options)
         return train_test_split(dataset, [0.7, 0.2, 0.1], seed, shuffle)[number]
 
     parts = [sorted(read(part(number))) for number in range(3)]
     assert list(map(len, parts)) == [491, 140, 70]
-    assert sorted(itertools.chain(*parts)) == sorted(read(mixture(sources)))
+    assert sorted(itertools.chain(*parts)) == sorted(read(shuffled_mixture(sources)))
     loaders = rank_loaders(functools.partial(part, 1, shuffle_seed=1), 3, 4)
     assert sorted(itertools.chain(*map(ids, loaders))) == parts[1]
     assert (sorted(read(part(1, seed=7))) != parts[1]) == shuffle
@@ -90,7 +90,7 @@ def test_splits_are_disjoint_on_any_ranks(sources, shuffle):
 def test_a_split_keeps_the_weights_and_resumes(sources):
     def train():
         return train_test_split(
-            mixture(sources[:2], "proportion", [1, 1], epoch_size=200), [0.5, 0.1]
+            shuffled_mixture(sources[:2], "proportion", [1, 1], epoch_size=200), [0.5, 0.1]
         )[0]
 
     expected, saving = read(train()), StreamingDataLoader(train(), 7)
@@ -157,7 +157,7 @@ def test_only_repeats_are_flagged_as_padding(plain, kind, loader, world_size, ba
 
 
 def test_samples_name_their_stream(sources):
-    dataset = mixture(sources, sample_info=True)
+    dataset = shuffled_mixture(sources, sample_info=True)
     for batch in StreamingDataLoader(dataset, 50):
         assert batch["_stream"].equal(batch["id"] // 1000)
         assert [sample["id"] for sample in dataset[batch["_id"]]] == batch["id"].tolist()

@@ -34,8 +34,8 @@ class Filtered(StreamingDataset):
 @pytest.mark.parametrize(
     ("make", "setting"),
     [
-        (lambda paths: mixture(paths, "proportion", [9, 1], shuffle=False), "weights"),
-        (lambda paths: mixture(paths, "repeat", [2, 1], shuffle=False), "weights"),
+        (lambda paths: mixture(paths, "proportion", [9, 1]), "weights"),
+        (lambda paths: mixture(paths, "repeat", [2, 1]), "weights"),
         (lambda paths: CombinedStreamingDataset(map(StreamingDataset, paths), 0, [9, 1]), "weig"),
         (lambda paths: StreamingDataset(paths[0], epoch_size=7).subset(range(50)), "epoch_size"),
         (lambda paths: StreamingDataset(paths[0], epoch_size=np.inf), "epoch_size"),
@@ -62,7 +62,7 @@ def test_optimize_takes_subsets_streams_and_iterable_datasets(sources, tmp_path)
         def __iter__(self):
             return iter([{"id": 5}, {"id": 6}])
 
-    both = mixture(sources[2:], shuffle=False)
+    both = mixture(sources[2:])
     assert written_ids(both, tmp_path / "a") == [*range(2000, 2090), *range(3000, 3061)]
     assert written_ids(both.subset([3, 91]), tmp_path / "b") == [2003, 3001]
     assert written_ids(Counting(), tmp_path / "c") == [5, 6]
