@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from shmstream import _images
+from shmstream import _images, _npy
 from shmstream.errors import ConfigError, MissingPackageError
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 _MICRO = 10**6
 _MAX_DEPTH = 64
+_MAX_SAMPLE_BYTES = 1 << 30
 
 
 def decoder(column: str, encoding: str) -> Callable[[bytes], Any] | None:
@@ -33,9 +34,9 @@ def decoder(column: str, encoding: str) -> Callable[[bytes], Any] | None:
         case "rgb_tensor":
             return _rgb_tensor
         case "npy":
-            return lambda data: np.load(io.BytesIO(data))
+            return _npy.load
         case "npz":
-            return lambda data: dict(np.load(io.BytesIO(data)))
+            return lambda data: _npy.load_archive(data, _MAX_SAMPLE_BYTES)
         case "pth":
             return lambda data: _package("torch", column).load(io.BytesIO(data), weights_only=True)
         case "msgpack":
@@ -134,4 +135,7 @@ class _Tagged:
         return range(count)
 
     def _text(self) -> str:
-        return self._file.read(len(self._counted())).decode()
+        size = len(self._counted())
+        if len(text := self._file.read(size)) < size:
+            raise ValueError(f"it is too short for a text of {size} bytes")
+        return text.decode()

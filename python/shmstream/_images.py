@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _ORIENTATION_TAG = 274
+_PNG_START = b"\x89PNG"
+_MAX_EMPTY_ROWS = 1 << 16
 _PIXELS_HEADER = struct.Struct("<III")
 
 
@@ -23,6 +25,9 @@ def require_pillow(column: str) -> None:
 def open_file(data: bytes) -> "Image":
     import PIL.Image
 
+    if data.startswith(_PNG_START):
+        # Loading skips the checksums of the pixels.
+        PIL.Image.open(io.BytesIO(data)).verify()
     return PIL.Image.open(io.BytesIO(data))
 
 
@@ -43,7 +48,8 @@ def decode_pixels(data: bytes) -> "Image":
     width, height, mode_len = _PIXELS_HEADER.unpack_from(data)
     start = _PIXELS_HEADER.size + mode_len
     # Pillow allocates before it looks at the data. No mode has less than a bit per pixel.
-    if width * height > 8 * (len(data) - start):
+    # Even a row without pixels takes memory.
+    if width * height > 8 * (len(data) - start) or (width == 0 and height > _MAX_EMPTY_ROWS):
         raise ValueError(f"{width} x {height} pixels cannot fit in {len(data)} bytes")
     mode = data[_PIXELS_HEADER.size : start].decode()
     return PIL.Image.frombytes(mode, (width, height), data[start:])

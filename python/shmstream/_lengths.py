@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shmstream import _native
+from shmstream import _native, _npy
 
 NAME = "lengths.npz"
 
@@ -27,10 +27,11 @@ class Record(NamedTuple):
         sizes = [(samples, size) for samples, size in shard_sizes if samples]
         total, columns = sum(samples for samples, _ in sizes), {}
         try:
-            with np.load(io.BytesIO(content)) as stored:
-                if stored["shards"].tolist() == [list(pair) for pair in sizes]:
-                    names = enumerate(stored["columns"].tolist())
-                    columns = {name: stored[str(at)].astype(np.uint32) for at, name in names}
+            # `encode` does not compress.
+            stored = _npy.load_archive(content, max_bytes=len(content))
+            if np.array_equal(stored["shards"], sizes):
+                names = enumerate(map(str, stored["columns"]))
+                columns = {name: stored[str(at)].astype(np.uint32) for at, name in names}
         # NumPy and zipfile raise many types for a damaged file.
         except Exception:
             columns = {}

@@ -14,6 +14,17 @@ const MIN_POOLED_BYTES: usize = 1 << 14;
 /// Idle buffers are kept up to this many bytes, or this many buffers if they are large.
 const IDLE_BYTES: usize = 32 << 20;
 const IDLE_BUFFERS: usize = 4;
+/// A size that a file states is allocated without a check up to this.
+pub const UNCHECKED_BYTES: u64 = 16 << 20;
+
+/// For memory that a library is about to allocate, because it would end the process if it failed.
+pub fn check_room(bytes: u64, purpose: impl std::fmt::Display) -> Result<()> {
+    let mut trial = Vec::<u8>::new();
+    let has_room = bytes <= UNCHECKED_BYTES || trial.try_reserve_exact(bytes as usize).is_ok();
+    // The compiler may drop an allocation that nothing uses.
+    std::hint::black_box(&trial);
+    if has_room { Ok(()) } else { Err(Error::out_of_memory(bytes, purpose)) }
+}
 
 /// Reuse matters because fresh pages cost several times more than the copy into them.
 #[derive(Default)]

@@ -9,7 +9,13 @@ use crate::error::{Error, Result};
 const BROTLI_BUFFER_BYTES: usize = 1 << 16;
 const BROTLI_WINDOW_BITS: u32 = 22;
 /// Snappy's best case is a 3-byte instruction that gives 64 bytes.
-const SNAPPY_MAX_RATIO: usize = 22;
+pub const SNAPPY_MAX_RATIO: u64 = 22;
+/// Each further byte of a match's length gives 255 bytes.
+pub const LZ4_MAX_RATIO: u64 = 255;
+/// Two bits give a match of 258 bytes.
+pub const DEFLATE_MAX_RATIO: u64 = 1032;
+/// A block of 4 bytes repeats one byte for 128 KiB.
+pub const ZSTD_MAX_RATIO: u64 = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Family {
@@ -101,8 +107,14 @@ impl Compression {
     }
 
     pub fn decoder<'a>(self, mut input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+        // Even no content takes a few bytes, but some decoders would give it for none.
+        if input.fill_buf()?.is_empty() {
+            return Err(io::Error::other("the file is empty"));
+        }
         Ok(match self.family {
-            Family::Brotli => Box::new(brotli::Decompressor::new(input, BROTLI_BUFFER_BYTES)),
+            Family::Brotli => {
+                Box::new(WholeBrotli(brotli::Decompressor::new(input, BROTLI_BUFFER_BYTES)))
+            }
             Family::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
             Family::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
             Family::Zstd => {
@@ -115,7 +127,8 @@ impl Compression {
             Family::Snappy => {
                 let mut block = Vec::new();
                 input.read_to_end(&mut block)?;
-                if snap::raw::decompress_len(&block)? > block.len() * SNAPPY_MAX_RATIO {
+                if snap::raw::decompress_len(&block)? as u64 > block.len() as u64 * SNAPPY_MAX_RATIO
+                {
                     return Err(io::Error::other("the block declares an impossible size"));
                 }
                 Box::new(io::Cursor::new(snap::raw::Decoder::new().decompress_vec(&block)?))
@@ -144,5 +157,20 @@ impl Compression {
             Family::Snappy => Ok(snap::raw::Encoder::new().compress_vec(raw)?),
             Family::Zstd => zstd::bulk::compress(raw, level as i32),
         }
+    }
+}
+
+/// Brotli's decoder stops at the end of the first stream. This one fails if anything follows that.
+struct WholeBrotli<R: BufRead>(brotli::Decompressor<R>);
+
+impl<R: BufRead> Read for WholeBrotli<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(buffer)?;
+        // A second read at the end fails if the decoder's own buffer has bytes left.
+        let is_at_end = len == 0 && !buffer.is_empty();
+        if is_at_end && (self.0.read(buffer).is_err() || !self.0.get_mut().fill_buf()?.is_empty()) {
+            return Err(io::Error::other("there is more after its end"));
+        }
+        Ok(len)
     }
 }

@@ -41,6 +41,20 @@ pub fn describe(schema: &ArrowSchema, has_arrays: bool) -> Schema {
     schema.fields().iter().map(column).collect()
 }
 
+/// The bytes that a value takes in memory even if it is null. For a list, those of one item.
+pub fn fixed_bytes(data_type: &DataType) -> u64 {
+    use DataType::*;
+    let of = |field: &arrow_schema::FieldRef| fixed_bytes(field.data_type());
+    match data_type {
+        FixedSizeBinary(len) => len.unsigned_abs().into(),
+        FixedSizeList(item, len) => of(item).saturating_mul(len.unsigned_abs().into()),
+        List(item) | LargeList(item) | Map(item, _) => of(item),
+        Struct(fields) => fields.iter().map(of).fold(0, u64::saturating_add),
+        Dictionary(_, values) => fixed_bytes(values),
+        other => other.primitive_width().unwrap_or(1) as u64,
+    }
+}
+
 /// What Hugging Face's `datasets` says of each column.
 pub fn features(schema: &ArrowSchema) -> Json {
     let text = schema.metadata().get("huggingface");
@@ -78,6 +92,12 @@ fn array_kind(data_type: &DataType) -> Option<Kind> {
 
 pub fn write(batch: &RecordBatch, features: &Json, task: &Task, out: &mut Records) -> Result<()> {
     Error::check(task.interrupt)?;
+    let listed = task.info.samples as usize;
+    if batch.num_rows() > listed.saturating_sub(out.count()) {
+        return Err(
+            task.corrupt(format_args!("it holds more than the {listed} rows that it states"))
+        );
+    }
     let writer = |column: &Column| {
         let Column { name, kind, .. } = column;
         let array = &**batch.column_by_name(name).ok_or_else(|| Error::changed(&task.file.path))?;

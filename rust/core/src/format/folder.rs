@@ -2,7 +2,7 @@
 
 use super::files::is_litter;
 use super::records::{MAX_RECORD_BYTES, overhead};
-use super::{Format, Layout, Listing, Opening, Records, Task, Unindexed, refusal};
+use super::{Format, Layout, Listing, Opening, Records, Task, Unindexed, placeholder, refusal};
 use crate::error::{Interrupt, Result};
 use crate::schema::{Column, Kind};
 use crate::source::Found;
@@ -45,10 +45,12 @@ impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
         for place in places {
             let (name, _) = task.listing.file(task.part.files.start + place);
             out.begin();
-            content.zip(contents.next()).inspect(|(at, bytes)| out.put_bytes(*at, bytes));
+            let bytes = contents.next().unwrap_or_default();
+            content.inspect(|&at| out.put_bytes(at, &bytes));
             label.inspect(|&at| out.put_bytes(at, &label_of(task.listing, name).to_le_bytes()));
             path.inspect(|&at| out.put_bytes(at, name.as_bytes()));
-            out.end(None)?;
+            let flaw = if HOLDS_IMAGES { placeholder::flaw } else { placeholder::pointer_flaw };
+            out.end(flaw(&bytes))?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::json::JsonReader;
-use super::{Listing, Opening, Options, litdata, mds};
+use super::{Listing, Opening, Options, litdata, mds, placeholder};
 use crate::error::{Error, Interrupt, Result};
 
 pub enum Index {
@@ -13,6 +13,11 @@ pub enum Index {
 }
 
 pub fn read(path: &Path, text: &mut dyn Read, options: &Options) -> Result<Index> {
+    let mut head = Vec::new();
+    let read = text.take(placeholder::HEAD_BYTES).read_to_end(&mut head);
+    read.map_err(|cause| Error::io("read", path, cause))?;
+    placeholder::check_head(path, &head)?;
+    let text = &mut head.chain(text);
     let (mut mds, mut litdata) = (mds::Parser::new(options.hash), litdata::Index::default());
     let read = JsonReader::read_object(text, |reader, key| match key {
         "version" | "shards" | "shmstream" => mds.read(reader, key),

@@ -11,7 +11,7 @@ use super::json_values::{Fault, ObjectWriter, Sorts, each_field};
 use super::survey::Piece;
 use super::{
     Flaw, Format, Layout, Listing, MAX_COLUMNS, Opening, Part, Records, SHARD_BYTES, Task,
-    Unindexed, records, refusal,
+    Unindexed, placeholder, records, refusal,
 };
 use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Result};
@@ -68,10 +68,14 @@ impl Unindexed for JsonLines {
         let mut pieces = Vec::new();
         for file in files.into_iter().map(|found| found.file(&opening.source)) {
             let size = file.version.bytes;
-            // Compressed files can be read only from their start.
-            let step = Compression::of_name(&file.name)?.map_or(SHARD_BYTES, |_| size.max(1));
-            let piece = |start| Piece { file: file.clone(), start, bytes: step.min(size - start) };
-            pieces.extend((0..size).step_by(step as usize).map(piece));
+            // A compressed file can be read only from its start. With no bytes it is damaged.
+            if Compression::of_name(&file.name)?.is_some() {
+                pieces.push(file.into());
+                continue;
+            }
+            let piece =
+                |start| Piece { file: file.clone(), start, bytes: SHARD_BYTES.min(size - start) };
+            pieces.extend((0..size).step_by(SHARD_BYTES as usize).map(piece));
         }
         let surveys = opening.survey(self.name(), &pieces, interrupt, survey)?;
 
@@ -141,11 +145,12 @@ fn survey(Piece { file, start, bytes }: &Piece, interrupt: Interrupt) -> Result<
         let mut at = before;
         if *start > 0 {
             at += input.skip_until(b'\n').map_err(|cause| file.undecodable(cause))? as u64;
-        } else if input
-            .fill_buf()
-            .is_ok_and(|head| matches!(head, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]))
-        {
-            return Err(refusal(&file.path, "it is UTF-16 or UTF-32: save it as UTF-8"));
+        } else {
+            let head = input.fill_buf().map_err(|cause| file.undecodable(cause))?;
+            placeholder::check_head(&file.path, head)?;
+            if matches!(head, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+                return Err(refusal(&file.path, "it is UTF-16 or UTF-32: save it as UTF-8"));
+            }
         }
         let (input, most) = (
             &mut input.chain(file.rest_from(end, interrupt)),

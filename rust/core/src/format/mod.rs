@@ -14,6 +14,7 @@ mod litdata;
 pub mod mds;
 mod npy;
 mod parquet;
+pub mod placeholder;
 mod recognition;
 mod records;
 mod splits;

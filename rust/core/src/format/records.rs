@@ -91,6 +91,16 @@ impl<'a> Records<'a> {
         });
     }
 
+    /// What may still be added to the open record.
+    pub(super) fn room_bytes(&self) -> usize {
+        MAX_RECORD_BYTES.saturating_sub(self.buffer.len() - self.start)
+    }
+
+    /// Of the records that have been closed.
+    pub(super) fn count(&self) -> usize {
+        self.ends.len()
+    }
+
     /// Closes the record. Reading one that has a flaw gives that as an error.
     pub(super) fn end(&mut self, flaw: Option<Flaw>) -> Result<()> {
         let is_large = self.buffer.len() - self.start > MAX_RECORD_BYTES;

@@ -7,14 +7,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Options, contained};
+use super::{Options, contained, placeholder};
 use crate::cache::{Cache, INDEX_PLACE, Name, Root};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::parallel;
 use crate::source::{Source, SourceFile};
 
 /// Changes with what a format finds out, or with how it says so.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// A local file of this size is read again sooner than looked up.
 const LEAST_KEPT_BYTES: u64 = 1 << 20;
 
@@ -73,7 +73,10 @@ impl Opening<'_> {
             }
             let found = parallel::map(&pending, threads, interrupt, |&at, interrupt| {
                 let piece = &pieces[at];
-                let look = |stop: Interrupt| contained(&piece.file.path, || look(piece, stop));
+                let look = |stop: Interrupt| {
+                    contained(&piece.file.path, || look(piece, stop))
+                        .map_err(|error| placeholder::explain(&piece.file, error, stop))
+                };
                 let found = remembered(cache.as_ref(), format, piece, interrupt, look)?;
                 self.progress.done.fetch_add(found.as_ref().map_or(0, |_| piece.bytes), Relaxed);
                 Ok(found)

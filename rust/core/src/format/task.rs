@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::BufRead;
 
-use super::{Layout, Listing, Part, Records, ShardInfo, contained};
+use super::{Layout, Listing, Part, Records, ShardInfo, contained, placeholder};
 use crate::error::{Error, Interrupt, Result};
 use crate::pool::Sink;
 use crate::schema::Schema;
@@ -26,6 +26,10 @@ pub struct Task<'a> {
 impl Task<'_> {
     /// Passes the shard's readable bytes to `sink`.
     pub fn run(&self, sink: Sink) -> Result<()> {
+        self.write(sink).map_err(|error| placeholder::explain(self.file, error, self.interrupt))
+    }
+
+    fn write(&self, sink: Sink) -> Result<()> {
         let mut out = Records::new(self.schema.len(), sink);
         if self.part.is_slice {
             let pour = |input: &mut dyn BufRead| out.pour(self.file, input).map(drop);

@@ -9,7 +9,7 @@ use super::records::Form;
 use super::survey::Piece;
 use super::{
     Format, Layout, Listing, Opening, Options, Part, Records, SHARD_BYTES, Task, Unindexed, npy,
-    records, refusal,
+    placeholder, records, refusal,
 };
 use crate::error::{Error, Interrupt, Kind as ErrorKind, Result};
 use crate::schema::{ArrayType, Column, Dtype, Kind};
@@ -112,7 +112,8 @@ impl Unindexed for Tokens {
         for ((file, piece), survey) in files.iter().zip(&pieces).zip(surveys) {
             let noted = [file, &piece.file].map(|file| (&*file.name, &file.version));
             let whole = listing.note(noted, opening.nonce);
-            add(&mut listing, file, whole, survey, opening.options)?;
+            add(&mut listing, file, whole, survey, opening.options)
+                .map_err(|error| placeholder::explain(file, error, interrupt))?;
             if listing.schemas.len() > 1 {
                 let [first, other] = [0, 1].map(|at| &listing.schemas[at][0].encoding);
                 let problem = format_args!("it holds {other}, and the files before it {first}");
@@ -205,6 +206,9 @@ fn u64_at(bytes: &[u8], at: usize) -> u64 {
 fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
     let size = file.version.bytes;
     let head = file.read_range(0..size.min(npy::MAX_HEADER_BYTES as u64), interrupt)?;
+    if size <= placeholder::MAX_BYTES {
+        placeholder::check_head(&file.path, &head)?;
+    }
     if file.name.ends_with(".idx") {
         return survey_megatron(file, &head, interrupt);
     } else if head.starts_with(npy::MAGIC) {

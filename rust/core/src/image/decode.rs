@@ -3,7 +3,7 @@
 use std::io::Cursor;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 use memchr::memmem::rfind;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
@@ -12,9 +12,15 @@ use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::PIXEL_BYTES;
 use super::geometry::{Operation, Window};
+use crate::buffer::check_room;
 use crate::format::Flaw;
 
 const MAX_PIXELS: u64 = 1 << 27;
+/// The resizer's weights take about 20 bytes for each pixel of a side.
+const MAX_SIDE: usize = 1 << 22;
+/// A progressive JPEG has two bytes for each of up to four colours, beside its pixels.
+const JPEG_WORKING_BYTES: u64 = 8;
+const RIFF_HEADER_BYTES: usize = 12;
 const JPEG_START: &[u8] = b"\xff\xd8";
 const JPEG_SCAN: &[u8] = b"\xff\xda";
 const JPEG_END: &[u8] = b"\xff\xd9";
@@ -35,10 +41,13 @@ pub fn decode(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>
     if !reader.format().is_some_and(|format| format.reading_enabled()) {
         return Err("it is not a JPEG, PNG, WebP, BMP or PNM file".into());
     }
+    if reader.format() == Some(ImageFormat::WebP) && !has_whole_chunks(file) {
+        return Err("the file is cut short".into());
+    }
     let mut decoder = reader.into_decoder().map_err(flaw)?;
     let (width, height) = decoder.dimensions();
-    checked([height as usize, width as usize])?;
-    let orientation = decoder.orientation().ok().filter(|_| operation.is_upright);
+    checked([height as usize, width as usize], decoder.color_type().bytes_per_pixel().into())?;
+    let orientation = operation.is_upright.then(|| decoder.orientation().ok()).flatten();
     turned(DynamicImage::from_decoder(decoder).map_err(flaw)?, orientation, operation, key, pixels)
 }
 
@@ -46,11 +55,31 @@ fn flaw(cause: impl std::fmt::Display) -> Flaw {
     cause.to_string().trim().into()
 }
 
-fn checked([height, width]: [usize; 2]) -> Result<[u32; 2], Flaw> {
-    match (1..=MAX_PIXELS).contains(&(height as u64 * width as u64)) {
-        true => Ok([height as u32, width as u32]),
-        false => Err(format!("it has {width} x {height} pixels, and the limit is {MAX_PIXELS}")),
+/// The decoder needs `working_bytes` for each pixel, beside the result.
+fn checked([height, width]: [usize; 2], working_bytes: u64) -> Result<[u32; 2], Flaw> {
+    let pixels = height as u64 * width as u64;
+    if !(1..=MAX_PIXELS).contains(&pixels) || height.max(width) > MAX_SIDE {
+        return Err(format!(
+            "it has {width} x {height} pixels, and the limit is {MAX_PIXELS}, or {MAX_SIDE} on a side"
+        ));
     }
+    let purpose = format_args!("its {width} x {height} pixels");
+    check_room(pixels * (PIXEL_BYTES as u64 + working_bytes), purpose).map_err(flaw)?;
+    Ok([height as u32, width as u32])
+}
+
+/// The WebP decoder allocates the size that a chunk states before it reads the chunk.
+fn has_whole_chunks(file: &[u8]) -> bool {
+    let word = |at: usize| Some(u32::from_le_bytes(*file.get(at..)?.first_chunk()?) as usize);
+    // The file and each chunk begin with a name and a size of 4 bytes each.
+    let (mut at, end) = (RIFF_HEADER_BYTES, word(4).map_or(0, |len| len + 8));
+    while let Some(len) = word(at + 4).filter(|_| at < end) {
+        if at + 8 + len > file.len() {
+            return false;
+        }
+        at += 8 + len.next_multiple_of(2);
+    }
+    true
 }
 
 fn turned(
@@ -78,7 +107,7 @@ fn jpeg(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> D
     };
     let mut decoder = open(options)?;
     let (width, height) = decoder.dimensions().unwrap_or_default();
-    let size = checked([height, width])?;
+    let size = checked([height, width], JPEG_WORKING_BYTES)?;
     // The decoder would fill in what is missing of a file that is cut.
     // A thumbnail has an end of its own, before the image's scans.
     if rfind(file, JPEG_END).is_none_or(|end| rfind(&file[end..], JPEG_SCAN).is_some()) {

@@ -11,6 +11,7 @@ use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer
 
 pub use geometry::{Crop, Operation};
 
+use crate::buffer::UNCHECKED_BYTES;
 use crate::format::Flaw;
 use crate::sys::mapping::Bytes;
 
@@ -46,7 +47,8 @@ impl Operation {
             let work = std::panic::AssertUnwindSafe(|| self.transform(scratch, key, out));
             let done =
                 std::panic::catch_unwind(work).unwrap_or_else(|_| Err("it is damaged".into()));
-            if scratch.file.capacity() + scratch.pixels.capacity() > KEPT_BYTES {
+            let held = scratch.file.capacity() + scratch.pixels.capacity();
+            if held + scratch.resizer.size_of_internal_buffers() > KEPT_BYTES {
                 *scratch = Scratch::default();
             }
             done
@@ -65,18 +67,26 @@ impl Operation {
         resized.resize(out.len() / 3 * PIXEL_BYTES, 0);
         let target = Image::from_slice_u8(self.size[1], self.size[0], resized, PixelType::U8x4);
         let [y, x] = window.taken;
+        let (x, width) = (x.start - f64::from(left), x.end - x.start);
+        let (y, height) = (y.start - f64::from(top), y.end - y.start);
         let options = ResizeOptions::new()
             .use_alpha(false)
-            .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
-            .crop(
-                x.start - f64::from(left),
-                y.start - f64::from(top),
-                x.end - x.start,
-                y.end - y.start,
-            );
+            .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
         let (visible, mut target) =
             (visible.map_err(|e| failed(&e))?, target.map_err(|e| failed(&e))?);
-        resizer.resize(&visible, &mut target, &options).map_err(|e| failed(&e))?;
+        // The resizer changes the height first, which for a long, low image would take far more
+        // memory than the image does. Such a one is made narrow first.
+        let [new_height, new_width] = self.size.map(f64::from);
+        let halfway_bytes = width * new_height * PIXEL_BYTES as f64;
+        if height < new_height && width > new_width && halfway_bytes > UNCHECKED_BYTES as f64 {
+            let mut narrow = Image::new(self.size[1], rows.end - top, PixelType::U8x4);
+            let across = options.crop(x, 0.0, width, f64::from(narrow.height()));
+            resizer.resize(&visible, &mut narrow, &across).map_err(|e| failed(&e))?;
+            resizer.resize(&narrow, &mut target, &options.crop(0.0, y, new_width, height))
+        } else {
+            resizer.resize(&visible, &mut target, &options.crop(x, y, width, height))
+        }
+        .map_err(|e| failed(&e))?;
         separate(resized, out);
         if self.flips(key) {
             out.chunks_exact_mut(self.size[1] as usize).for_each(<[u8]>::reverse);

@@ -1,17 +1,16 @@
 //! The forms of a chunk that cannot be read where they lie.
 
-use std::io::{self, Cursor, Read, Seek};
+use std::io::{self, Cursor, Read};
 use std::ops::Range;
 
-use arrow_array::RecordBatchReader;
-use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_ipc::reader::StreamReader;
 use arrow_schema::ArrowError;
 
-use crate::compression::Compression;
+use crate::compression::{Compression, ZSTD_MAX_RATIO};
 use crate::error::{Error, Interrupt, Result};
 use crate::format::layout::{WORD, table_bytes};
 use crate::format::survey::Piece;
-use crate::format::{Layout, Records, Task, arrow};
+use crate::format::{Layout, Records, Task, arrow, placeholder};
 use crate::schema::Schema;
 use crate::source::SourceFile;
 
@@ -32,14 +31,15 @@ pub fn rewrite(task: &Task, out: &mut Records) -> Result<()> {
     let failed = |cause| file.undecodable(cause);
     if layout == Layout::Records {
         let span = footer_span(file, interrupt)?.ok_or_else(|| Error::changed(&file.path))?;
-        let footer = Cursor::new(file.read_range(span, interrupt)?);
+        let footer = file.read_range(span, interrupt)?;
         let failed = |cause| bad_footer(file, cause);
-        return batches(footer, task).map_err(failed)?.try_for_each(|batch| {
+        return batches(&footer, task).map_err(failed)?.try_for_each(|batch| {
             arrow::write(&batch.map_err(failed)?, &serde_json::Value::Null, task, out)
         });
     }
     file.stream(file.whole(), None, interrupt, |input| {
         let head = input.fill_buf().map_err(failed)?;
+        placeholder::check_head(&file.path, head)?;
         let (is_framed, compression) =
             (head.starts_with(FRAMED_MAGIC), Compression::of_content(head));
         let mut content: Box<dyn Read> = match compression.filter(|method| method.is_zstd()) {
@@ -48,14 +48,24 @@ pub fn rewrite(task: &Task, out: &mut Records) -> Result<()> {
         };
         let is_by_item = task.listing.dialects[task.info.schema as usize] == ["sample"];
         if layout == Layout::Rows {
-            io::copy(&mut (&mut content).take(part.span.start), &mut io::sink()).map_err(failed)?;
+            // A compressed chunk whose start is damaged would otherwise pass for a plain one.
+            let mut count = [0; WORD];
+            content.read_exact(&mut count).map_err(failed)?;
+            if table_bytes(u32::from_le_bytes(count)) as u64 != part.span.start {
+                return Err(task.corrupt("its table does not agree with the index"));
+            }
+            let table = &mut (&mut content).take(part.span.start - WORD as u64);
+            io::copy(table, &mut io::sink()).map_err(failed)?;
             let wanted = part.span.end - part.span.start;
-            let is_whole = out.pour(file, &mut content.take(wanted))? == wanted;
+            let is_whole = out.pour(file, &mut (&mut content).take(wanted))? == wanted;
+            // A frame's checksum comes at its end.
+            io::copy(&mut content, &mut io::sink()).map_err(failed)?;
             return if is_whole { Ok(()) } else { Err(task.corrupt("it has too few tokens")) };
         } else if !is_framed && !is_by_item {
             return out.pour(file, &mut content.take(MAX_CHUNK_BYTES)).map(drop);
         }
-        let mut chunk = Vec::with_capacity(file.version.bytes.min(MAX_CHUNK_BYTES) as usize);
+        let (mut chunk, size) = (Vec::new(), file.version.bytes.min(MAX_CHUNK_BYTES));
+        chunk.try_reserve(size as usize).map_err(|_| Error::out_of_memory(size, "a chunk"))?;
         content.take(MAX_CHUNK_BYTES).read_to_end(&mut chunk).map_err(failed)?;
         let unpack = if is_framed { unpack_frames } else { unpack_items };
         unpack(&chunk, task, out)?.ok_or_else(|| task.corrupt("its table is impossible"))
@@ -130,6 +140,9 @@ impl<'a> Unpacker<'a> {
     fn append(&mut self, frame: &[u8], size: usize, items: &mut Vec<u8>) -> Result<()> {
         let (Self(decompressor, task), start) = (self, items.len() as u64);
         Error::check(task.interrupt)?;
+        if size as u64 > frame.len() as u64 * ZSTD_MAX_RATIO {
+            return Err(task.corrupt(format_args!("a frame states an impossible {size} bytes")));
+        }
         items.try_reserve(size).map_err(|_| Error::out_of_memory(size as u64, "a chunk"))?;
         let mut end = Cursor::new(items);
         end.set_position(start);
@@ -153,29 +166,28 @@ fn bad_footer(file: &SourceFile, cause: ArrowError) -> Error {
 pub fn footer_schema(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Option<Schema>> {
     let Some(span) = footer_span(file, interrupt)? else { return Ok(None) };
     let input = file.rest_from(span.start, interrupt);
-    stream_of(input)
+    stream_of(input, None)
         .map(|stream| Some(arrow::describe(&stream.schema(), false)))
         .map_err(|e| bad_footer(file, e))
 }
 
-/// An IPC file is a stream between two other things.
-fn stream_of<R: io::BufRead>(mut input: R) -> std::result::Result<StreamReader<R>, ArrowError> {
+/// An IPC file is a stream between two other things. The library's reader of streams allocates only
+/// for bytes that are there, and its reader of files does not.
+fn stream_of<R: io::BufRead>(
+    mut input: R,
+    columns: Option<Vec<usize>>,
+) -> std::result::Result<StreamReader<R>, ArrowError> {
     if input.fill_buf()?.starts_with(IPC_FILE_MAGIC) {
         input.read_exact(&mut [0; IPC_FILE_PREFIX_BYTES])?;
     }
-    StreamReader::try_new(input, None)
+    StreamReader::try_new(input, columns)
 }
 
-fn batches(
-    mut footer: Cursor<Vec<u8>>,
+fn batches<'a>(
+    footer: &'a [u8],
     task: &Task,
-) -> std::result::Result<Box<dyn RecordBatchReader>, ArrowError> {
-    let schema = stream_of(&mut footer)?.schema();
+) -> std::result::Result<StreamReader<&'a [u8]>, ArrowError> {
+    let schema = stream_of(footer, None)?.schema();
     let chosen = task.schema.iter().map(|column| schema.index_of(&column.name));
-    let chosen = Some(chosen.collect::<std::result::Result<_, _>>()?);
-    footer.rewind()?;
-    Ok(match footer.get_ref().starts_with(IPC_FILE_MAGIC) {
-        true => Box::new(FileReader::try_new(footer, chosen)?),
-        false => Box::new(StreamReader::try_new(footer, chosen)?),
-    })
+    stream_of(footer, Some(chosen.collect::<std::result::Result<_, _>>()?))
 }

@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::json_values::ObjectWriter;
 use crate::format::records::Form;
 use crate::format::tagged::Token;
@@ -24,6 +24,8 @@ pub fn rewrite(task: &Task, out: &mut Records) -> Result<()> {
     let (compression, listed) = task.info.as_found(task.is_compressed);
     let mut text = Vec::new();
     task.file.decode(listed, compression, task.info.raw.bytes, task.interrupt, &mut |piece| {
+        let no_memory = |_| Error::out_of_memory(task.info.raw.bytes, task.file.path.display());
+        text.try_reserve(piece.len()).map_err(no_memory)?;
         text.extend_from_slice(piece);
         Ok(())
     })?;

@@ -1,15 +1,18 @@
 //! Parquet. A shard is one or more row groups, of which only the chosen columns are fetched.
 
-mod footer;
+mod pages;
+mod thrift;
 
 use std::ops::Range;
 
-use parquet::DecodeResult;
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
-use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
+};
+use parquet::arrow::{
+    ARROW_SCHEMA_META_KEY, FieldLevels, ProjectionMask, parquet_to_arrow_field_levels,
+};
 use parquet::basic::Type;
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader, RowGroupMetaData};
 use serde::{Deserialize, Serialize};
 
 use super::survey::Piece;
@@ -18,6 +21,7 @@ use super::{
     Format, Layout, Listing, Opening, Part, Records, SHARD_BYTES, Task, Unindexed, arrow, records,
     refusal,
 };
+use crate::buffer::{UNCHECKED_BYTES, check_room};
 use crate::error::{Error, Interrupt, Result};
 use crate::schema::Schema;
 use crate::source::{Found, SourceFile};
@@ -27,6 +31,7 @@ const TAIL_BYTES: u64 = 64 << 10;
 /// What is decoded at once stays in the CPU's cache.
 const BATCH_BYTES: u64 = 256 << 10;
 const MAX_BATCH_ROWS: u64 = 4096;
+const MAX_FOOTER_BYTES: u32 = 512 << 20;
 
 pub struct Parquet;
 
@@ -59,29 +64,29 @@ impl Format for Parquet {
         let features = arrow::features(metadata.schema());
         let fields = metadata.schema().fields().iter().enumerate();
         let chosen = fields.filter(|(_, field)| task.column(field.name()).is_some());
-        let mask = ProjectionMask::roots(metadata.parquet_schema(), chosen.map(|(at, _)| at));
+        let row_bytes = chosen.clone().map(|(_, field)| arrow::fixed_bytes(field.data_type()));
+        let row_bytes = row_bytes.fold(1, u64::saturating_add);
+        if row_bytes > records::MAX_RECORD_BYTES as u64 {
+            return Err(undecodable(task, records::too_large()));
+        }
+        check_room(row_bytes, file.path.display())?;
         let rows = BATCH_BYTES * u64::from(info.samples) / info.raw.bytes.max(1);
-        let failed = |cause| {
-            let rows =
-                format!("rows {} to {}", part.first, part.first + u64::from(info.samples) - 1);
-            task.corrupt(format_args!("{rows} do not decode ({cause})"))
-        };
-        let mut decoder = ParquetPushDecoderBuilder::new_with_metadata(metadata)
-            .with_projection(mask)
-            .with_row_groups(part.span.clone().map(|group| group as usize).collect())
-            .with_batch_size(rows.clamp(1, MAX_BATCH_ROWS) as usize)
-            .build()
-            .map_err(failed)?;
-        loop {
-            match decoder.try_decode().map_err(failed)? {
-                DecodeResult::NeedsData(ranges) => {
-                    let content = fetch(file, &ranges, interrupt)?;
-                    decoder.push_ranges(ranges, content).map_err(failed)?;
-                }
-                DecodeResult::Data(batch) => arrow::write(&batch, &features, task, out)?,
-                DecodeResult::Finished => return Ok(()),
+        let rows = rows.min(UNCHECKED_BYTES / row_bytes).clamp(1, MAX_BATCH_ROWS) as usize;
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), chosen.map(|(at, _)| at));
+        let levels = levels(&metadata, mask.clone()).map_err(|cause| undecodable(task, cause))?;
+        let (file, span) =
+            (&**metadata.metadata(), part.span.start as usize..part.span.end as usize);
+        let groups = file.row_groups().get(span).ok_or_else(|| Error::changed(&task.file.path))?;
+        for group in groups.iter().filter(|group| group.num_rows() > 0) {
+            let group = pages::RowGroup { file, group, columns: fetch(task, group, &mask)? };
+            let batches =
+                ParquetRecordBatchReader::try_new_with_row_groups(&levels, &group, rows, None);
+            for batch in batches.map_err(|cause| undecodable(task, cause))? {
+                let batch = batch.map_err(|cause| undecodable(task, cause))?;
+                arrow::write(&batch, &features, task, out)?;
             }
         }
+        Ok(())
     }
 }
 
@@ -117,7 +122,13 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
     if names.len() < schema.len() {
         return Err(refusal(&file.path, "it has two columns of one name"));
     }
-    for (group, number) in metadata.metadata().row_groups().iter().zip(0..) {
+    let groups = metadata.metadata().row_groups();
+    let rows = groups.iter().map(RowGroupMetaData::num_rows).fold(0, i64::saturating_add);
+    // Some writers state no total, or too low a one.
+    if rows < metadata.metadata().file_metadata().num_rows() || !groups.iter().all(has_its_rows) {
+        return Err(Error::corrupt(&file.path, "the counts of rows in its footer disagree"));
+    }
+    for (group, number) in groups.iter().zip(0..) {
         if cuts.last().is_none_or(|cut| cut.bytes >= SHARD_BYTES) {
             cuts.push(Cut { row_groups: number..number, ..Cut::default() });
         }
@@ -132,6 +143,14 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
             + records::overhead(rows.into(), schema.len());
     }
     Ok(Survey { schema, cuts })
+}
+
+/// Each column has a value or a null for every row, and nothing if there are no rows.
+fn has_its_rows(group: &RowGroupMetaData) -> bool {
+    group.columns().iter().all(|column| match group.num_rows() {
+        0 => column.num_values() == 0,
+        rows => (1..=column.num_values()).contains(&rows),
+    })
 }
 
 /// About. A dictionary can make the stored size far less.
@@ -161,12 +180,16 @@ fn metadata(file: &SourceFile, interrupt: Interrupt) -> Result<ArrowReaderMetada
         _ => return Err(failed(&"it does not end as one")),
     };
     let start = (size - 8).checked_sub(len.into()).ok_or_else(|| failed(&"its footer is cut"))?;
+    if len > MAX_FOOTER_BYTES {
+        return Err(failed(&"its footer is above the limit of 512 MiB"));
+    }
+    check_room(len.into(), file.path.display())?;
     let footer = match tail.len().checked_sub(len as usize) {
         Some(start) => tail[start..].to_vec(),
         None => file.read_range(start..size - 8, interrupt)?,
     };
     // A list takes two levels.
-    if footer::nesting(&footer).ok_or_else(|| failed(&"its footer is malformed"))?
+    if thrift::nesting(&footer).ok_or_else(|| failed(&"its footer is malformed"))?
         > 2 * MAX_DEPTH + 1
     {
         return Err(refusal(&file.path, too_deep()));
@@ -176,6 +199,49 @@ fn metadata(file: &SourceFile, interrupt: Interrupt) -> Result<ArrowReaderMetada
         .map_err(|cause| failed(&cause))
 }
 
-fn fetch(file: &SourceFile, ranges: &[Range<u64>], stop: Interrupt) -> Result<Vec<bytes::Bytes>> {
-    Ok(file.read_ranges(ranges, stop)?.into_iter().map(Into::into).collect())
+/// The chosen columns, with the types that the survey found.
+fn levels(
+    metadata: &ArrowReaderMetadata,
+    mask: ProjectionMask,
+) -> parquet::errors::Result<FieldLevels> {
+    let mut pairs = metadata.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+    let has_arrow_types = pairs.any(|pair| pair.key == ARROW_SCHEMA_META_KEY);
+    let types = has_arrow_types.then(|| metadata.schema().fields());
+    parquet_to_arrow_field_levels(metadata.parquet_schema(), mask, types)
+}
+
+/// The stored bytes of each column, or none for one that is not chosen.
+fn fetch(
+    task: &Task,
+    group: &RowGroupMetaData,
+    mask: &ProjectionMask,
+) -> Result<Vec<bytes::Bytes>> {
+    let Task { file, interrupt, .. } = *task;
+    let chosen = group.columns().iter().enumerate().filter(|(at, _)| mask.leaf_included(*at));
+    let ranges: Option<Vec<_>> = chosen.clone().map(|(_, column)| byte_range(column)).collect();
+    let total =
+        |ranges: &[Range<u64>]| ranges.iter().map(|r| r.end - r.start).fold(0, u64::saturating_add);
+    let ranges = ranges.filter(|ranges| total(ranges) <= file.version.bytes);
+    let ranges = ranges.ok_or_else(|| undecodable(task, "their columns do not fit in the file"))?;
+    check_room(total(&ranges), file.path.display())?;
+    let (mut columns, mut page_bytes) = (vec![bytes::Bytes::new(); group.num_columns()], 0);
+    for ((at, column), stored) in chosen.zip(file.read_ranges(&ranges, interrupt)?) {
+        page_bytes +=
+            pages::largest_page(column, &stored).map_err(|flaw| undecodable(task, flaw))?;
+        columns[at] = stored.into();
+    }
+    // Each column has one page decompressed at a time.
+    check_room(page_bytes, file.path.display()).map(|()| columns)
+}
+
+/// `None` for a negative number, on which the library's method of this name panics.
+fn byte_range(column: &ColumnChunkMetaData) -> Option<Range<u64>> {
+    let start = u64::try_from(column.dictionary_page_offset().unwrap_or(column.data_page_offset()));
+    let (start, len) = start.ok().zip(u64::try_from(column.compressed_size()).ok())?;
+    Some(start..start + len)
+}
+
+fn undecodable(task: &Task, cause: impl std::fmt::Display) -> Error {
+    let (first, last) = (task.part.first, task.part.first + u64::from(task.info.samples) - 1);
+    task.corrupt(format_args!("rows {first} to {last} do not decode ({cause})"))
 }

@@ -1,11 +1,13 @@
 //! WebDataset's tar files. Neighbouring members whose names agree up to the first dot are a sample.
 
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+mod members;
+
+use std::io::{self, BufRead, BufReader, Read};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tar::{Archive, Entries, Entry};
 
+use self::members::{Member, check_end, each_member, not_a_tar};
 use super::json::BYTE_ORDER_MARK;
 use super::layout::Framing;
 use super::records::{Form, MAX_RECORD_BYTES, overhead, too_large};
@@ -13,14 +15,15 @@ use super::survey::Piece;
 use super::tagged::Token;
 use super::{
     Flaw, Format, Layout, Listing, MAX_COLUMNS, Opening, Part, Records, SHARD_BYTES, Task,
-    Unindexed, files, json_values, npy, refusal,
+    Unindexed, json_values, npy, refusal,
 };
 use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Result};
 use crate::schema::{Column, Kind};
 use crate::source::{Found, SourceFile};
 
-const BLOCK_BYTES: u64 = 512;
+const BUFFER_BYTES: usize = 1 << 15;
+const MAX_FIELD_BYTES: usize = 4096;
 const IMAGE_ENDINGS: [&str; 11] =
     ["jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm", "bmp", "tif", "tiff", "webp"];
 
@@ -63,10 +66,9 @@ impl Format for WebDataset {
             out.end(flaw)
         };
         file.stream(part.span.clone(), None, interrupt, |input| {
-            let input =
+            let mut input =
                 if part.span.start == 0 { unpacked(file, input)?.0 } else { Box::new(input) };
-            let entries = &mut archive(input);
-            each_member(file, entries.entries(), |member, entry| {
+            each_member(file, &mut input, part.span.start, |member| {
                 if member.is_new_sample {
                     close(open.replace((vec![false; schema.len()], None)), out)?;
                     out.begin();
@@ -79,12 +81,12 @@ impl Format for WebDataset {
                 let mut failure = None;
                 let written = match std::mem::replace(&mut has[at], true) {
                     true => Err("it comes twice".into()),
-                    false if entry.size() > MAX_RECORD_BYTES as u64 => Err(too_large()),
+                    false if member.bytes > out.room_bytes() as u64 => Err(too_large()),
                     false => out.put(at, |out| {
-                        let (start, size) = (out.len(), entry.size() as usize);
+                        let (start, size) = (out.len(), member.bytes as usize);
                         // `size` is only the header's word.
                         out.reserve(size.min(SHARD_BYTES as usize));
-                        match entry.read_to_end(out) {
+                        match member.content.read_to_end(out) {
                             Ok(len) if len == size => {}
                             read => {
                                 failure =
@@ -197,37 +199,21 @@ fn decode(column: &Column, out: &mut Vec<u8>, start: usize) -> std::result::Resu
     Ok(Form::Typed)
 }
 
-struct Member<'a> {
-    key: &'a str,
-    field: &'a str,
-    is_new_sample: bool,
-    /// Of its first header.
-    start: u64,
-}
-
-fn archive<R: Read>(input: R) -> Archive<R> {
-    let mut archive = Archive::new(input);
-    // Files that were joined with `cat` have them in the middle.
-    archive.set_ignore_zeros(true);
-    archive
-}
-
-fn not_a_tar(file: &SourceFile, cause: io::Error) -> Error {
-    Error::corrupt(&file.path, format_args!("it is not a whole tar file ({cause})"))
-}
-
 /// The content, and whether it had to be decompressed.
 fn unpacked<'a>(
     file: &SourceFile,
     input: &'a mut dyn BufRead,
-) -> Result<(Box<dyn Read + 'a>, bool)> {
+) -> Result<(Box<dyn BufRead + 'a>, bool)> {
     let head = input.fill_buf().map_err(|cause| not_a_tar(file, cause))?;
     Ok(
         match Compression::of_content(head)
             .map_or_else(|| Compression::of_name(&file.name), |c| Ok(Some(c)))?
         {
             Some(method) if head.get(257..262) != Some(b"ustar") => (
-                Box::new(BufReader::new(method.decoder(input).map_err(|e| not_a_tar(file, e))?)),
+                Box::new(BufReader::with_capacity(
+                    BUFFER_BYTES,
+                    method.decoder(input).map_err(|e| not_a_tar(file, e))?,
+                )),
                 true,
             ),
             _ => (Box::new(input), false),
@@ -235,42 +221,16 @@ fn unpacked<'a>(
     )
 }
 
-/// Returns where the last member's content ends.
-fn each_member<R: Read>(
-    file: &SourceFile,
-    entries: io::Result<Entries<R>>,
-    mut take: impl FnMut(Member, &mut Entry<R>) -> Result<()>,
-) -> Result<u64> {
-    let (mut end, mut key, mut name) = (0u64, None::<String>, String::new());
-    for entry in entries.map_err(|cause| not_a_tar(file, cause))? {
-        let mut entry = entry.map_err(|cause| not_a_tar(file, cause))?;
-        let start = end.next_multiple_of(BLOCK_BYTES);
-        end = entry.raw_file_position().saturating_add(entry.size()).min(1 << 62);
-        String::from_utf8_lossy(&entry.path_bytes()).as_ref().clone_into(&mut name);
-        let base = name.rfind('/').map_or(0, |slash| slash + 1);
-        let top = name.split('/').next().unwrap_or_default();
-        let is_data = entry.header().entry_type().is_file()
-            && !(files::is_litter(&name) || top.starts_with("__") && top.ends_with("__"));
-        let Some(dot) = name[base..].find('.').map(|dot| base + dot).filter(|_| is_data) else {
-            continue;
-        };
-        name[dot..].make_ascii_lowercase();
-        let is_new_sample = key.as_deref() != Some(&name[..dot]);
-        name[..dot].clone_into(key.get_or_insert_default());
-        take(
-            Member { key: &name[..dot], field: &name[dot + 1..], is_new_sample, start },
-            &mut entry,
-        )?;
-    }
-    Ok(end)
-}
-
 fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
     let mut found = Survey::default();
-    let mut note = |is_compressed: bool, member: Member, bytes: u64| {
+    let mut note = |is_compressed: bool, member: Member| {
         Error::check(interrupt)?;
         let Survey { fields, cuts } = &mut found;
-        if !fields.iter().any(|field| field == member.field) {
+        if member.field.len() > MAX_FIELD_BYTES {
+            let problem =
+                format_args!("a member's ending is above the limit of {MAX_FIELD_BYTES} bytes");
+            return Err(refusal(&file.path, problem));
+        } else if !fields.iter().any(|field| field == member.field) {
             fields.push(member.field.into());
         }
         // A compressed file can be read only from its start.
@@ -280,7 +240,7 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
             cuts.push(Cut { start, ..Cut::default() });
         }
         let cut = cuts.last_mut().expect("a sample has begun");
-        cut.bytes += bytes.min(MAX_RECORD_BYTES as u64);
+        cut.bytes += member.bytes.min(MAX_RECORD_BYTES as u64);
         cut.samples = cut.samples.saturating_add(member.is_new_sample.into());
         if fields.len() > MAX_COLUMNS {
             Err(refusal(&file.path, too_many_fields()))
@@ -288,43 +248,15 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
             Ok(())
         }
     };
-    let size = file.version.bytes;
-    let (end, size) =
-        file.stream(0..size, None, interrupt, |input| match unpacked(file, input)? {
+    let zeros =
+        file.stream(file.whole(), None, interrupt, |input| match unpacked(file, input)? {
             (_, false) if file.source.is_mounted() => {
-                let mut archive = archive(Hopping(BufReader::new(file.open_mounted()?), 0));
-                let end =
-                    each_member(file, archive.entries_with_seek(), |m, e| note(false, m, e.size()));
-                Ok((end?, size))
+                let seekable = &mut BufReader::new(file.open_mounted()?);
+                each_member(file, seekable, 0, |member| note(false, member))
             }
-            (content, is_compressed) => {
-                let mut archive = archive(content.take(u64::MAX));
-                let end =
-                    each_member(file, archive.entries(), |m, e| note(is_compressed, m, e.size()));
-                Ok((end?, u64::MAX - archive.into_inner().limit()))
+            (mut content, is_compressed) => {
+                each_member(file, &mut content, 0, |member| note(is_compressed, member))
             }
         })?;
-    // Only the block of zeros at its end shows that no member is missing.
-    if end.next_multiple_of(BLOCK_BYTES) + BLOCK_BYTES > size {
-        return Err(not_a_tar(file, io::ErrorKind::UnexpectedEof.into()));
-    }
-    Ok(found)
-}
-
-/// Skips forwards without giving up what is buffered. It counts its position.
-struct Hopping(BufReader<std::fs::File>, u64);
-
-impl Read for Hopping {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&len| self.1 += len as u64)
-    }
-}
-
-impl Seek for Hopping {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let SeekFrom::Current(bytes) = to else { return Err(io::ErrorKind::Unsupported.into()) };
-        self.0.seek_relative(bytes)?;
-        self.1 = self.1.saturating_add_signed(bytes);
-        Ok(self.1)
-    }
+    check_end(file, zeros).map(|()| found)
 }

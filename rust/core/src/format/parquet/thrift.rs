@@ -1,12 +1,16 @@
-//! Measures how deeply a footer nests its columns, which the Parquet library finds by recursion.
+//! Reads the few facts of a footer or a page header that must be checked before the Parquet library
+//! sees them. Both are in Thrift's compact form.
 
 /// Of Thrift's own structs and lists.
 const MAX_THRIFT_DEPTH: usize = 32;
 const SCHEMA_FIELD: i64 = 2;
 const CHILDREN_FIELD: i64 = 5;
+const PAGE_BYTES_FIELD: i64 = 2;
+const STORED_PAGE_BYTES_FIELD: i64 = 3;
 const LIST: u8 = 9;
 
-/// In Thrift's compact form. `None` if it is malformed.
+/// How deeply a footer nests its columns, which the library finds by recursion. `None` if it is
+/// malformed.
 pub fn nesting(footer: &[u8]) -> Option<usize> {
     let mut deepest = 0;
     Thrift(footer).fields(|thrift, field, kind| {
@@ -29,14 +33,26 @@ pub fn nesting(footer: &[u8]) -> Option<usize> {
     Some(deepest)
 }
 
-struct Thrift<'a>(&'a [u8]);
+/// Takes a page off `rest`, and gives its size once decompressed and as stored.
+pub fn take_page(rest: &mut &[u8]) -> Option<(u64, u64)> {
+    let (mut header, mut bytes, mut stored_bytes) = (Thrift(rest), None, None);
+    header.fields(|thrift, field, kind| match field {
+        PAGE_BYTES_FIELD => thrift.number().map(|zigzag| bytes = Some(zigzag / 2)),
+        STORED_PAGE_BYTES_FIELD => thrift.number().map(|zigzag| stored_bytes = Some(zigzag / 2)),
+        _ => thrift.skip(kind, 0),
+    })?;
+    *rest = header.0.get(stored_bytes? as usize..)?;
+    bytes.zip(stored_bytes)
+}
+
+pub struct Thrift<'a>(pub &'a [u8]);
 
 impl Thrift<'_> {
     fn byte(&mut self) -> Option<u8> {
         self.0.split_off_first().copied()
     }
 
-    fn number(&mut self) -> Option<u64> {
+    pub fn number(&mut self) -> Option<u64> {
         let len = self.0.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
         Some(
             self.0.split_off(..len)?.iter().rfold(0, |high, low| high << 7 | u64::from(low & 0x7f)),
