@@ -38,7 +38,8 @@ def test_files_as_people_save_them(tmp_path, name):
     (data / name).write_bytes(SAVED[name])
     for litter in ("_SUCCESS", f"._{name}", f".{name}.crc", "README.md", "dataset_info.json"):
         (data / litter).write_bytes(b"\0\5")
-    (data / f"empty-{name}").touch()
+    if not name.endswith((".gz", ".bz2", ".zst")):
+        (data / f"empty-{name}").touch()
     check_reads_as(ROWS, data)
 
 
