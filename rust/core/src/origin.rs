@@ -204,6 +204,7 @@ impl Origin {
             if is_guarded(&info) {
                 self.check_as_built(number, &file)?;
             }
+            format::placeholder::check_shard(&file, &info, interrupt)?;
             let file = match info.part {
                 None => file.listed_as(info.as_found(is_compressed).1)?,
                 Some(part) if part.files.is_empty() => file,
