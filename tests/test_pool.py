@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from hashing import hashed_bytes, settled, stored_bytes
 from support import (
     after_mounting,
     bytes_read,
@@ -133,13 +134,10 @@ def test_an_uncompressed_shard_is_hashed_once(tmp_path):
     count, shard_bytes = 2100, 4096
     samples = ({"x": bytes(shard_bytes)} for _ in range(count))
     write(tmp_path / "d", {"x": "bytes"}, samples, size_limit=shard_bytes + 1000)
-    dataset = StreamingDataset(tmp_path / "d", validate_hash="xxh3_64")
-    passes = []
+    dataset = StreamingDataset(settled(tmp_path / "d"))
     for _ in range(2):
-        before = bytes_read()
         assert sum(1 for _ in dataset) == count
-        passes.append(bytes_read() - before)
-    assert passes[0] > count * shard_bytes > 20 * passes[1]
+        assert hashed_bytes(dataset) == stored_bytes(tmp_path / "d")
 
 
 READ_EPOCH = """

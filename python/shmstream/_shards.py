@@ -35,6 +35,8 @@ class Shards:
     stamps: list[Any] | None = None
     # Whether images, pickles and the like come as bytes.
     keeps_encoded: bool = False
+    # Whether no sample is read before its shard has passed its checks.
+    is_checked_before_use: bool = False
 
     @classmethod
     def plain(
@@ -119,9 +121,15 @@ class Shards:
             return restore
         return lambda row: (restore(row) if restore else row)[grouping.column]
 
+    def check_before_use(self) -> None:
+        """For a reader that stops its passes early, and must not keep a damaged sample."""
+        self.is_checked_before_use = True
+
     def join(self, job: Job) -> _native.Reader:
         """Makes the reader ready for use in this process."""
         self.reader.check_unchanged()
+        if self.is_checked_before_use:
+            self.reader.check_before_use()
         leave_jobs_at_exit(os.getpid())
         self.reader.join(job.label, job.token, self.shm_limit, self.cache_limit)
         return self.reader

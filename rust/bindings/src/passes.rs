@@ -84,11 +84,30 @@ pub struct Pass {
 
 struct Progress {
     /// Dropped with its last chunk: a loop that counts its steps never asks for the end.
-    ring: Option<Ring<Pending>>,
+    ring: RingSlot,
     /// The chunk that is being handed over row by row, and its next row.
     current: Option<(Batch, usize)>,
     /// The next batch, if it has been converted already.
     peeked: Option<Converted>,
+}
+
+/// Stopping a ring waits for its threads, which may be stuck in a read, so it lets go of the GIL.
+struct RingSlot(Option<Ring<Pending>>);
+
+impl RingSlot {
+    fn stop_if_finished(&mut self) {
+        if self.0.as_ref().is_some_and(Ring::is_finished) {
+            *self = Self(None);
+        }
+    }
+}
+
+impl Drop for RingSlot {
+    fn drop(&mut self) {
+        if let Some(ring) = self.0.take() {
+            Python::try_attach(|py| py.detach(|| drop(ring)));
+        }
+    }
 }
 
 struct Converted {
@@ -101,7 +120,8 @@ impl Pass {
     pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<Pending>) -> Self {
         keep_freed_memory();
         let meter = ring.meter().clone();
-        let ring = Some(ring).filter(|ring| !ring.is_finished());
+        let mut ring = RingSlot(Some(ring));
+        ring.stop_if_finished();
         let progress = Owned::new(Mutex::new(Progress { ring, current: None, peeked: None }));
         let (empty, refusal, follower) = Default::default();
         Self { converter, output, empty, meter, progress, refusal, follower }
@@ -135,16 +155,16 @@ impl Pass {
     fn next_chunk(
         &self,
         py: Python,
-        slot: &mut Option<Ring<Pending>>,
+        slot: &mut RingSlot,
         may_wait: bool,
     ) -> PyResult<Option<Batch>> {
-        let Some(ring) = slot else { return Ok(None) };
+        let Some(ring) = &mut slot.0 else { return Ok(None) };
         loop {
             // Also when nothing is pending: a consumer such as `list` never looks for signals.
             py.check_signals()?;
             match ring.poll(&mut |wish| Pending::new(py, wish, self.empty.as_ref()))? {
                 Poll::Ready(batch) => {
-                    slot.take_if(|ring| ring.is_finished());
+                    slot.stop_if_finished();
                     return Ok(Some(batch));
                 }
                 Poll::Failed(error) if may_wait => return Err(to_python(error)),
@@ -174,7 +194,9 @@ impl Pass {
         let progress = &mut *self.progress()?;
         progress.current.take_if(|(batch, row)| *row == batch.rows.items());
         if let Some(reason) = self.refusal.get()
-            && (progress.current.is_some() || progress.ring.is_some() || progress.peeked.is_some())
+            && (progress.current.is_some()
+                || progress.ring.0.is_some()
+                || progress.peeked.is_some())
         {
             return Err(UsageError::new_err(reason.clone()));
         }

@@ -31,7 +31,7 @@ use crate::targets::Pending;
 const MAX_THREADS: usize = 16;
 const MAX_IMAGE_THREADS: usize = 64;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-/// For a sample whose cached file is lost.
+/// For a sample whose shard is lost.
 const MAX_READS: usize = 3;
 
 /// The fields of `shmstream._shards.Shards`.
@@ -198,6 +198,16 @@ impl Reader {
     #[getter]
     fn has_joined(&self) -> bool {
         self.dataset.has_joined()
+    }
+
+    fn check_before_use(&self) {
+        self.dataset.catalog.check_before_use();
+    }
+
+    /// Of shards in place, by this process since it joined its job.
+    #[getter]
+    fn hashed_bytes(&self) -> u64 {
+        self.dataset.hashed_bytes()
     }
 
     fn check_unchanged(&self, py: Python) -> PyResult<()> {

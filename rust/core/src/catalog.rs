@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use xxhash_rust::xxh3::Xxh3;
 
@@ -33,7 +34,8 @@ pub struct Catalog {
     pub streams: Vec<Stream>,
     /// If a stream is staged.
     pub cache: Option<Cache>,
-    samples: u64,
+    pub samples: u64,
+    is_checked_before_use: AtomicBool,
 }
 
 pub struct Stream {
@@ -49,6 +51,11 @@ impl Stream {
     /// Whether each sample is read from its own file, when it is needed.
     pub fn is_read_singly(&self) -> bool {
         self.listing.format.has_file_per_sample() && self.origin.staging == Staging::Never
+    }
+
+    /// Where the catalog's shard of that number is in the listing.
+    pub fn place_of(&self, shard: u32) -> usize {
+        (shard - self.first_shard) as usize
     }
 
     pub fn mean_sample_bytes(&self) -> u64 {
@@ -91,8 +98,19 @@ impl Catalog {
             streams.push(Stream { origin, listing, whole, first_id, first_shard, first_schema });
             (first_id, first_shard) = next;
         }
-        let catalog = Self { schemas, layouts, streams, cache, samples: first_id };
+        let is_checked_before_use = AtomicBool::new(false);
+        let catalog =
+            Self { schemas, layouts, streams, cache, samples: first_id, is_checked_before_use };
         catalog.check_cache_room().map(|()| catalog)
+    }
+
+    /// Makes every later pass check each shard before it hands over a sample of it.
+    pub fn check_before_use(&self) {
+        self.is_checked_before_use.store(true, Relaxed);
+    }
+
+    pub fn is_checked_before_use(&self) -> bool {
+        self.is_checked_before_use.load(Relaxed)
     }
 
     /// Leaves the columns that are not read out of the shards that are rewritten as records.
@@ -114,7 +132,7 @@ impl Catalog {
             return Ok(());
         };
         let shards = shards.min(LEAST_CACHED_SHARDS);
-        cache.check_room(shards, shards * largest)
+        cache.check_room(shards, shards.saturating_mul(largest))
     }
 
     pub fn raw_bytes(&self) -> u64 {
@@ -133,13 +151,13 @@ impl Catalog {
 
     pub fn shard(&self, number: u32) -> ShardInfo<'_> {
         let stream = self.stream_of(number);
-        let shard = stream.listing.shard((number - stream.first_shard) as usize);
+        let shard = stream.listing.shard(stream.place_of(number));
         ShardInfo { schema: stream.first_schema + shard.schema, ..shard }
     }
 
     pub fn id_of(&self, pick: Pick) -> u64 {
         let stream = self.stream_of(pick.shard);
-        let shard = (pick.shard - stream.first_shard) as usize;
+        let shard = stream.place_of(pick.shard);
         stream.first_id + stream.whole.start_of(shard) + u64::from(pick.index)
     }
 
@@ -220,9 +238,11 @@ impl Catalog {
         will_hash: bool,
         interrupt: Interrupt,
     ) -> Vec<Result<Stored>> {
-        let shards: Vec<_> = numbers.iter().map(|&number| (number, self.shard(number))).collect();
         let stream = numbers.first().map(|&number| self.stream_of(number));
-        let find = |s: &Stream| s.origin.find_all(&shards, &s.listing, will_hash, interrupt);
+        let find = |stream: &Stream| {
+            let places = Vec::from_iter(numbers.iter().map(|&number| stream.place_of(number)));
+            stream.origin.find_all(&places, &stream.listing, will_hash, interrupt)
+        };
         stream.map(find).unwrap_or_default()
     }
 

@@ -1,5 +1,6 @@
 //! The entry point: a catalog, a choice of columns, and each process's store for them.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use crate::batch::{Batch, Rows, Target};
@@ -7,6 +8,7 @@ use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::feed::{Feed, Output};
 use crate::format::layout;
+use crate::in_place::InPlace;
 use crate::order::{Order, Pick, Plan, Room, Settings, Share};
 use crate::origin::Staging;
 use crate::pool::JobSettings;
@@ -72,6 +74,11 @@ impl Dataset {
         self.store().ok()?.region()
     }
 
+    /// How much of the shards that it reads in place this process has hashed.
+    pub fn hashed_bytes(&self) -> u64 {
+        self.store().map_or(0, |store| store.loader.checker.hashed_bytes.load(Relaxed))
+    }
+
     /// `following` is the order of the next epoch, whose first shards are made ready near the end.
     pub fn feed(
         &self,
@@ -100,12 +107,13 @@ impl Dataset {
         Ok((feed, (shortfall.needed_bytes / 2 > room.bytes).then_some(shortfall)))
     }
 
-    /// Locates one sample if its shard is open, which never blocks.
+    /// Locates one sample if its shard is open and needs no check, which never blocks.
     pub fn peek(&self, pick: Pick) -> Result<Option<Rows>> {
-        Ok(self.store()?.peek(pick).map(|shard| one_row(pick, shard)))
+        let shard = self.store()?.peek(pick).filter(|shard| may_be_looked_up(shard));
+        Ok(shard.map(|shard| one_row(pick, shard)))
     }
 
-    /// Locates one sample, and loads its shard if need be.
+    /// Locates one sample, and loads and checks its shard if need be.
     pub fn load(&self, pick: Pick, interrupt: Interrupt) -> Result<Rows> {
         let store = self.store()?;
         let shard = match self.catalog.stream_of(pick.shard).is_read_singly() {
@@ -113,7 +121,7 @@ impl Dataset {
                 .loader
                 .read_singly(pick.shard, &Choice::new([pick.index]), interrupt)
                 .map(Arc::new),
-            false => store.shard_of(pick, interrupt),
+            false => checked_shard_of(&store, pick, interrupt),
         };
         shard.map(|shard| one_row(pick, shard)).map_err(|error| self.catalog.blame(pick, error))
     }
@@ -144,6 +152,21 @@ impl Dataset {
     pub fn gather<T: Target>(&self, rows: Rows) -> Result<Batch<T>> {
         Batch::gather(rows, &self.catalog, &self.projection, &|| false)
     }
+}
+
+fn may_be_looked_up(shard: &Shard) -> bool {
+    shard.in_place.as_ref().is_none_or(InPlace::may_be_looked_up)
+}
+
+/// A lookup has no later moment at which to raise.
+fn checked_shard_of(store: &Store, pick: Pick, interrupt: Interrupt) -> Result<Arc<Shard>> {
+    // One that has failed its check may have been restored.
+    store.peek(pick).inspect(|shard| shard.in_place.iter().for_each(InPlace::look));
+    let shard = store.shard_of(pick, interrupt)?;
+    if !may_be_looked_up(&shard) {
+        store.loader.checker.finish(&shard, interrupt)?;
+    }
+    Ok(shard)
 }
 
 fn one_row(pick: Pick, shard: Arc<Shard>) -> Rows {

@@ -30,7 +30,7 @@ const ALGORITHMS: [(&str, Start); 17] = [
     ("sha3_512", boxed::<sha3::Sha3_512>),
 ];
 
-fn boxed<D: DynDigest + Default + 'static>() -> Hasher {
+fn boxed<D: DynDigest + Default + Send + 'static>() -> Hasher {
     Hasher::Cryptographic(Box::new(D::default()))
 }
 
@@ -65,7 +65,7 @@ pub enum Hasher {
     Xxh64(Xxh64),
     Xxh3x64(Box<Xxh3>),
     Xxh3x128(Box<Xxh3>),
-    Cryptographic(Box<dyn DynDigest>),
+    Cryptographic(Box<dyn DynDigest + Send>),
 }
 
 impl Hasher {

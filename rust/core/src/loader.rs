@@ -4,15 +4,18 @@ use std::cell::OnceCell;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::cache::{Cache, Name};
 use crate::catalog::Catalog;
+use crate::check::Checker;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::{Part, Records, Task};
+use crate::in_place::InPlace;
 use crate::origin::{Staging, Stored};
 use crate::pool::{JobSettings, Key, Outcome, Pool, Sink};
+use crate::region::roots;
 use crate::shard::{Choice, Residence, Shard};
 use crate::source::SourceFile;
 use crate::sys::mapping::Bytes;
@@ -64,10 +67,11 @@ impl Want {
 pub struct Loader {
     catalog: Arc<Catalog>,
     pub pool: Pool,
+    pub checker: Checker,
     /// How often each file has failed to decode, by its identity, so that none is read on and on.
     damaged: Mutex<FxHashMap<u128, (u32, Error)>>,
-    /// Of the uncompressed files that have been checked in place.
-    verdicts: Mutex<FxHashMap<u128, Result<()>>>,
+    /// The identities of the user's own copies that are not what the index says.
+    bad_copies: Mutex<FxHashSet<u128>>,
 }
 
 impl Loader {
@@ -75,8 +79,10 @@ impl Loader {
         // A stated limit is for the whole disk use, and downloads have more need of it.
         let caches = catalog.streams.iter().any(|s| s.origin.staging == Staging::Always);
         let may_spill = catalog.needs_pool() && !(caches && job.disk_limit_bytes.is_some());
-        let (damaged, verdicts) = Default::default();
-        Self { pool: Pool::join(job, may_spill), catalog, damaged, verdicts }
+        let pool = Pool::join(job, may_spill);
+        let checker = Checker::new(catalog.clone(), pool.first_region());
+        let (damaged, bad_copies) = Default::default();
+        Self { pool, checker, catalog, damaged, bad_copies }
     }
 
     pub fn load(
@@ -141,15 +147,11 @@ impl Loader {
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
         let Stored { file, is_compressed } = self.find(want, interrupt)?;
-        let shard = |bytes, residence| self.shard(want, file, bytes, residence);
         let info = self.catalog.shard(want.number);
         let is_rewritten = info.part.is_some_and(Part::is_rewritten);
         if !is_compressed && !is_rewritten {
-            if self.catalog.origin_of(want.number).hashes_raw_files {
-                self.verify(want.number, file, interrupt)?;
-            }
-            let span = info.part.map_or(file.whole(), |part| part.span.clone());
-            return shard(file.map(span)?, Residence::Source).map(Outcome::Got);
+            let is_on_network = self.catalog.origin_of(want.number).is_on_network;
+            return self.map(want, file, is_on_network).map(Outcome::Got);
         }
         let hash = self.identity(want.number, file);
         let key = Key { hash, bytes: info.raw.bytes, is_estimate: is_rewritten };
@@ -162,18 +164,30 @@ impl Loader {
             Outcome::NoRoom if effort == Effort::Anywhere => {
                 self.decode_privately(want, interrupt).map(Outcome::Got)
             }
-            pooled => pooled.and_then(|bytes| shard(bytes, Residence::Pool)),
+            pooled => pooled.and_then(|bytes| self.shard(want, file, bytes, Residence::Pool)),
         }
+    }
+
+    /// Leaves the check of its hash to the reader, who knows when that is needed.
+    fn map(&self, want: &Want, file: &SourceFile, is_on_network: bool) -> Result<Shard> {
+        let (origin, info) = (self.catalog.origin_of(want.number), self.catalog.shard(want.number));
+        let span = info.part.map_or(file.whole(), |part| part.span.clone());
+        let shard = self.shard(want, file, file.map(span)?, Residence::Source)?;
+        let has_hash = info.raw.hash.is_some() && info.part.is_none();
+        let is_checked_first = has_hash
+            && (origin.hashes_raw_files
+                || origin.source.is_mounted() && origin.may_have_replaced(file));
+        let place = InPlace::new(want.number, file.clone(), is_on_network, is_checked_first);
+        if !has_hash {
+            place.verdict.get_or_init(|| Ok(()));
+        }
+        Ok(shard.mapped_in(place))
     }
 
     fn stage(&self, cache: &Cache, want: &Want, interrupt: Interrupt) -> Result<Outcome<Shard>> {
         let Want { number, choice, .. } = want;
-        if let Some(file) =
-            self.mirrored(*number).filter(|f| self.verify(*number, f, interrupt).is_ok())
-        {
-            return self
-                .shard(want, &file, file.map(file.whole())?, Residence::Source)
-                .map(Outcome::Got);
+        if let Some(shard) = self.map_own_copy(want, interrupt) {
+            return Ok(Outcome::Got(shard));
         }
         let (name, info) = (self.cache_name(want, interrupt)?, self.catalog.shard(*number));
         let sample_bytes = info.raw.bytes.div_ceil(info.samples.into());
@@ -266,17 +280,17 @@ impl Loader {
         SourceFile::find(mirror, raw.name, &|| false).and_then(|file| file.listed_as(raw)).ok()
     }
 
-    /// Checks an uncompressed file against the index's hash.
-    fn verify(&self, number: u32, file: &SourceFile, interrupt: Interrupt) -> Result<()> {
-        if let Some(verdict) = locked(&self.verdicts).get(&file.identity()) {
-            return verdict.clone();
+    /// That copy, if it passes the check. Otherwise the source's is used.
+    fn map_own_copy(&self, want: &Want, interrupt: Interrupt) -> Option<Shard> {
+        let is_untried = |file: &SourceFile| !locked(&self.bad_copies).contains(&file.identity());
+        let file = self.mirrored(want.number).filter(is_untried)?;
+        let shard = self.map(want, &file, roots::is_network(&file.path));
+        let checked =
+            shard.and_then(|shard| self.checker.finish(&shard, interrupt).map(|()| shard));
+        if checked.as_ref().is_err_and(|error| matches!(error.kind, Kind::Corrupt | Kind::Usage)) {
+            locked(&self.bad_copies).insert(file.identity());
         }
-        let raw = self.catalog.shard(number).raw;
-        let verdict = file.decode(raw, None, raw.bytes, interrupt, &mut |_| Ok(()));
-        if verdict.as_ref().err().is_none_or(|error| error.kind == Kind::Corrupt) {
-            locked(&self.verdicts).insert(file.identity(), verdict.clone());
-        }
-        verdict
+        checked.ok()
     }
 
     fn find<'a>(&self, want: &'a Want, interrupt: Interrupt) -> Result<&'a Stored> {

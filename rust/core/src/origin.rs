@@ -5,20 +5,23 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cache::{self, Cache, Name, Root};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::{self, FileInfo, Listing, Opening, Options, Progress, ShardInfo};
+use crate::parallel;
 use crate::pool::Outcome;
 use crate::region::roots;
 use crate::source::{Directory, Source, SourceFile, Version};
 use crate::sys::fork::PerProcess;
-use crate::sys::{SECOND, locked, nonce};
+use crate::sys::{SECOND, locked, nonce, now};
 
 const MAX_INDEX_BYTES: u64 = 2 << 30;
 /// A file server stamps files by its own clock, which it does not tell.
 const CLOCK_MARGIN: i64 = 60 * SECOND;
 const INDEX_NAME: &str = "index.json";
+const SHARDS_AT_ONCE: usize = 1024;
 
 /// What the user says of a stream.
 pub struct Place {
@@ -33,6 +36,7 @@ pub struct Place {
 /// Which version of a stream a dataset was built on.
 #[derive(Clone, Copy)]
 pub struct Stamp {
+    /// It also covers the write tags of the files that were noted.
     pub index_hash: u64,
     pub index_write_tag: u64,
     pub index_modified: i64,
@@ -75,13 +79,31 @@ pub struct Origin {
     /// Where the user may have put a copy of the shards.
     pub mirror: Option<Arc<dyn Source>>,
     pub stamp: Stamp,
-    /// Whether an uncompressed shard is hashed before use. A compressed one always is.
+    /// Whether an uncompressed shard is hashed before its first use. A compressed one always is.
     pub hashes_raw_files: bool,
+    /// Whether it is on a network file system.
+    pub is_on_network: bool,
+    opened: i64,
     index: Option<SourceFile>,
     /// Without an index, of the files' names and versions.
     index_hash: u64,
-    /// Of each guarded shard, when this process first saw it.
-    write_tags: PerProcess<Mutex<FxHashMap<u32, u64>>>,
+    /// On a local disk, the file of each shard that has no hash, when the stream was opened.
+    noted: Vec<Option<Noted>>,
+    /// Of the other guarded shards, when this process first saw each.
+    write_tags: PerProcess<Mutex<FxHashMap<usize, u64>>>,
+}
+
+/// What differs once a file has been written to or replaced, and not when only its mode changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Noted {
+    write_tag: u64,
+    inode: Option<u64>,
+}
+
+impl Noted {
+    fn of(version: &Version) -> Self {
+        Self { write_tag: version.write_tag, inode: version.inode() }
+    }
 }
 
 impl Origin {
@@ -94,7 +116,7 @@ impl Origin {
     ) -> Result<(Self, Listing)> {
         let Place { source, local, stamp, options } = place;
         let nonce = stamp.map_or_else(nonce, |stamp| stamp.nonce);
-        let root = local.as_ref().map(|(root, _)| &**root);
+        let (root, opened) = (local.as_ref().map(|(root, _)| &**root), now());
         let mut opening = Opening {
             source: source.clone(),
             options,
@@ -123,15 +145,20 @@ impl Origin {
             }
         };
         let version = index.as_ref().map(|index| &index.version);
-        let stamp = stamp.unwrap_or(Stamp {
-            index_hash,
+        let (source, hashes_raw_files) = (opening.source, options.hash.is_some());
+        let is_on_network = source.is_mounted() && roots::is_network(source.root());
+        let noted = match source.is_mounted() && !is_on_network && listing.lacks_hashes {
+            true => note_files(&source, &listing, interrupt)?,
+            false => Vec::new(),
+        };
+        let stamp = stamp.unwrap_or_else(|| Stamp {
+            index_hash: hash_with(index_hash, &noted),
             index_write_tag: version.map_or(0, |version| version.write_tag),
             index_modified: version.map_or(0, |version| version.modified),
             built: version.map_or(0, |version| version.seen.max(version.modified)),
             nonce,
         });
         let mirror = local.as_ref().map(|(_, path)| Arc::new(Directory(path.clone())) as _);
-        let (source, hashes_raw_files) = (opening.source, options.hash.is_some());
         let write_tags = PerProcess::new();
         let origin = Self {
             source,
@@ -139,8 +166,11 @@ impl Origin {
             mirror,
             stamp,
             hashes_raw_files,
+            is_on_network,
+            opened,
             index,
             index_hash,
+            noted,
             write_tags,
         };
         Ok((origin, listing))
@@ -149,40 +179,55 @@ impl Origin {
     /// Checks that the index is still the one that the dataset was built on. Files without one are
     /// checked as they are read.
     pub fn check_unchanged(&self, lacks_hashes: bool, interrupt: Interrupt) -> Result<()> {
-        let is_same = self.index_hash == self.stamp.index_hash;
-        let Some(first) = &self.index else {
-            return if is_same { Ok(()) } else { Err(Error::changed(self.source.root())) };
-        };
+        if hash_with(self.index_hash, &self.noted) != self.stamp.index_hash {
+            return Err(Error::changed(self.source.root()));
+        }
+        let Some(first) = &self.index else { return Ok(()) };
         let index = find_index(&self.source, &first.name, interrupt)?;
-        if lacks_hashes && self.staging != Staging::Never {
+        if lacks_hashes && self.is_guarded() {
             self.check_not_rewritten(&index)?;
         }
-        let is_same = is_same
-            && (index.version.tag == first.version.tag && !first.version.is_vague
-                || index.read_hashing(interrupt, |_| Ok(()))?.1 == self.index_hash);
+        let is_same = index.version.tag == first.version.tag && !first.version.is_vague
+            || index.read_hashing(interrupt, |_| Ok(()))?.1 == self.index_hash;
         if is_same { Ok(()) } else { Err(Error::changed(&index.path)) }
     }
 
-    /// Looks up the shards together. A staged shard whose content no hash will vouch for must be
-    /// as it was when the dataset was built.
+    /// Whether the index of a mounted source has been written again or removed.
+    pub fn has_another_index(&self) -> bool {
+        let is_same = |version: Version| version.write_tag == self.stamp.index_write_tag;
+        let index = self.index.as_ref().filter(|_| self.source.is_mounted());
+        index.is_some_and(|index| !index.version_now().is_some_and(is_same))
+    }
+
+    /// Whether a mounted file may be of another version than the one that the dataset was built on.
+    pub fn may_have_replaced(&self, file: &SourceFile) -> bool {
+        let margin = i64::from(self.is_on_network) * CLOCK_MARGIN;
+        file.is_newer_than(self.stamp.built.min(self.opened) - margin) || self.has_another_index()
+    }
+
+    /// Whether a shard without a hash is judged by its time and by the index's.
+    fn is_guarded(&self) -> bool {
+        self.index.is_some() && (self.staging != Staging::Never || self.is_on_network)
+    }
+
+    /// Looks up the shards at these places of the listing together. One whose content no hash will
+    /// vouch for must be as it was when the dataset was built.
     pub fn find_all(
         &self,
-        shards: &[(u32, ShardInfo)],
+        places: &[usize],
         listing: &Listing,
         will_hash: bool,
         interrupt: Interrupt,
     ) -> Vec<Result<Stored>> {
-        let is_guarded = |info: &ShardInfo| {
-            self.staging != Staging::Never
-                && self.index.is_some()
-                && !(will_hash && info.stored().hash.is_some())
-        };
+        let shards = Vec::from_iter(places.iter().map(|&place| (place, listing.shard(place))));
+        let is_guarded =
+            |info: &ShardInfo| self.is_guarded() && !(will_hash && info.stored().hash.is_some());
         let mut names: Vec<_> = shards.iter().map(|(_, info)| info.stored().name).collect();
         names.extend(shards.iter().any(|(_, info)| is_guarded(info)).then_some(INDEX_NAME));
         let mut files = SourceFile::find_all(&self.source, &names, interrupt);
         let index = files.drain(shards.len()..).next();
         let index = index.map_or(Ok(()), |index| self.check_not_rewritten(&index?));
-        let check = |(file, &(number, info)): (Result<SourceFile>, &(u32, ShardInfo))| {
+        let check = |(file, (place, info)): (Result<SourceFile>, (usize, ShardInfo))| {
             if is_guarded(&info) {
                 index.clone()?;
             }
@@ -199,8 +244,12 @@ impl Origin {
                 }
                 file => (file?, info.compressed.is_some()),
             };
-            if is_guarded(&info) {
-                self.check_as_built(number, &file)?;
+            if let Some(&Some(noted)) = self.noted.get(place)
+                && noted != Noted::of(&file.version)
+            {
+                return Err(Error::changed(&file.path));
+            } else if is_guarded(&info) {
+                self.check_as_built(place, &file)?;
             }
             let file = match info.part {
                 None => file.listed_as(info.as_found(is_compressed).1)?,
@@ -222,9 +271,9 @@ impl Origin {
         }
     }
 
-    fn check_as_built(&self, number: u32, file: &SourceFile) -> Result<()> {
+    fn check_as_built(&self, place: usize, file: &SourceFile) -> Result<()> {
         let Version { write_tag, modified, seen, .. } = file.version;
-        let first = *locked(self.write_tags.get()).entry(number).or_insert(write_tag);
+        let first = *locked(self.write_tags.get()).entry(place).or_insert(write_tag);
         // A time in the future comes from a wrong clock, and says nothing.
         let built =
             self.stamp.built.saturating_add(i64::from(self.source.is_mounted()) * CLOCK_MARGIN);
@@ -233,6 +282,32 @@ impl Origin {
             false => Ok(()),
         }
     }
+}
+
+/// A file that is missing is left out, and fails when it is needed.
+fn note_files(
+    source: &Arc<dyn Source>,
+    listing: &Listing,
+    interrupt: Interrupt,
+) -> Result<Vec<Option<Noted>>> {
+    let find = |name: &str| source.find(&[name], &|| false).remove(0).ok();
+    let note = |place| {
+        let info = Some(listing.shard(place)).filter(|info| info.stored().hash.is_none())?;
+        let unpacked = || find(&listing.format.unpacked_name(&info)?);
+        find(info.stored().name).or_else(unpacked).as_ref().map(Noted::of)
+    };
+    let places = Vec::from_iter(0..listing.shard_count());
+    let groups = Vec::from_iter(places.chunks(SHARDS_AT_ONCE));
+    let noted = parallel::map(&groups, parallel::REQUESTS, interrupt, |group, _| {
+        Ok(Vec::from_iter(group.iter().copied().map(note)))
+    })?;
+    Ok(noted.concat())
+}
+
+/// Without the inodes, so that a copy of the dataset can open a copy of the files that kept their times.
+fn hash_with(index_hash: u64, noted: &[Option<Noted>]) -> u64 {
+    let add = |hash, file: &Noted| xxh3_64(bytemuck::bytes_of(&[hash, file.write_tag]));
+    noted.iter().flatten().fold(index_hash, add)
 }
 
 fn nothing_in(place: &Place, missing_index: Option<Error>) -> Error {

@@ -1,7 +1,8 @@
 //! The prefetch ring: threads gather a feed's chunks ahead of one consumer, who gets them in order.
 //!
 //! The consumer supplies the memory for large byte strings and pinned arrays, and when it would otherwise wait, it
-//! gathers too. It never opens or decodes a shard, so only a page fault can keep it from a signal.
+//! gathers too. It never opens, decodes or hashes a shard, so only a page fault or a `stat` can keep it from a signal.
+//! Threads that have nothing to gather work on the feed's checks.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -13,9 +14,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::batch::{Allocate, Batch, Target};
+use crate::check;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::feed::Feed;
 use crate::meter::Meter;
+use crate::pinned::PinnedBlocks;
 use crate::sys::locked;
 
 /// Deep enough to wake threads rarely, and small enough to stay in the CPU's cache.
@@ -41,6 +44,8 @@ struct State<T> {
     busy_threads: usize,
     idle_threads: usize,
     is_consumer_asleep: bool,
+    /// Whether the front chunk is ready, and waits for a check.
+    is_held_back: bool,
 }
 
 struct Shared<T> {
@@ -67,6 +72,10 @@ pub struct Ring<T> {
     /// Each thread holds a sender, so this is disconnected once they have all ended.
     ended: Receiver<Infallible>,
     chunks_per_probe: u64,
+    /// Unless the caller has chosen the depth, or supplies no arrays.
+    pinned: Option<PinnedBlocks>,
+    /// From this chunk on, none gets its targets before the next is handed over.
+    over_budget: u64,
 }
 
 impl<T: Target> Ring<T> {
@@ -75,16 +84,31 @@ impl<T: Target> Ring<T> {
         let (chunks, chunk_bytes) = (feed.chunks(), feed.chunk_bytes());
         let for_threads = (cpus as u64 + 1).min(MAX_RING_BYTES / chunk_bytes).max(2);
         let suited = (RING_BYTES / chunk_bytes).min(MAX_DEPTH).min(feed.most_depth());
+        let pinned = (feed.is_supplied() && depth.is_none()).then(PinnedBlocks::default);
         let depth = depth.unwrap_or(suited.max(for_threads)) + u64::from(feed.is_supplied());
         let slots = (0..depth.min(chunks)).map(|_| Slot::Queued { needs_loading: false }).collect();
-        let state =
-            State { slots, front: 0, busy_threads: 0, idle_threads: 0, is_consumer_asleep: false };
+        let state = State {
+            slots,
+            front: 0,
+            busy_threads: 0,
+            idle_threads: 0,
+            is_consumer_asleep: false,
+            is_held_back: false,
+        };
         let (work_arrived, work_finished, is_stopped) = Default::default();
         let (state, chunks_per_probe) = (Mutex::new(state), feed.chunks_per_probe());
         let shared =
             Arc::new(Shared { feed, cpus, state, work_arrived, work_finished, is_stopped });
         let (running, ended) = mpsc::channel();
-        let mut ring = Self { shared, depth, threads: Vec::new(), ended, chunks_per_probe };
+        let mut ring = Self {
+            shared,
+            depth,
+            threads: Vec::new(),
+            ended,
+            chunks_per_probe,
+            pinned,
+            over_budget: u64::MAX,
+        };
         let scouts = (0..ring.shared.feed.scouts(cpus))
             .map(|_| ring.spawn("shmstream-scout", Shared::scout, running.clone()));
         let scouts = scouts.collect::<Result<_>>()?;
@@ -129,19 +153,41 @@ impl<T: Target> Ring<T> {
         let mut state = locked(&shared.state);
         let mut is_urgent = false;
         while let Some((chunk, Slot::WantsTargets(mut batch))) =
-            state.take(|slot| matches!(slot, Slot::WantsTargets(_)))
+            state.first_without_targets(self.over_budget).map(|place| state.take_at(place))
         {
+            let budget = shared.pinned_budget(chunk - state.front);
+            if self
+                .pinned
+                .as_mut()
+                .is_some_and(|pinned| !pinned.take(batch.supplied_bytes(), budget))
+            {
+                self.over_budget = chunk;
+                state.put(chunk, Slot::WantsTargets(batch));
+                break;
+            }
             drop(state);
             let supplied = batch.supply(allocate);
+            if let (Err(_), Some(pinned)) = (&supplied, &mut self.pinned) {
+                pinned.give_back(batch.supplied_bytes());
+            }
             state = locked(&shared.state);
             let next = if supplied.is_ok() { Slot::Fillable } else { Slot::WantsTargets };
             state.put(chunk, next(batch));
             supplied?;
             is_urgent = true;
         }
+        state.is_held_back = false;
+        if let Some(Slot::Ready(Ok(_))) = state.slots.front() {
+            match shared.feed.may_hand_over(state.front) {
+                Ok(may) => state.is_held_back = !may,
+                Err(error) => state.slots[0] = Slot::Ready(Err(error)),
+            }
+        }
         let polled = match state.slots.pop_front() {
             None => Poll::Finished,
-            Some(Slot::Ready(Ok(batch))) => {
+            Some(Slot::Ready(Ok(batch))) if !state.is_held_back => {
+                self.pinned.iter_mut().for_each(|pinned| pinned.give_back(batch.supplied_bytes()));
+                self.over_budget = u64::MAX;
                 let chunk = state.front;
                 state.front += 1;
                 shared.feed.advance_to(chunk);
@@ -157,7 +203,10 @@ impl<T: Target> Ring<T> {
             }
             Some(slot) => {
                 let polled = match &slot {
-                    Slot::Ready(Err(error)) => Poll::Failed(error.clone()),
+                    Slot::Ready(Err(error)) => {
+                        shared.feed.note_raised();
+                        Poll::Failed(error.clone())
+                    }
                     _ => Poll::Pending,
                 };
                 state.slots.push_front(slot);
@@ -173,9 +222,13 @@ impl<T: Target> Ring<T> {
     pub fn wait(&mut self) {
         let shared = &*self.shared;
         let mut state = locked(&shared.state);
-        if matches!(state.slots.front(), None | Some(Slot::Ready(_)))
-            || state.slots.iter().any(|slot| matches!(slot, Slot::WantsTargets(_)))
-        {
+        let can_go_on = match state.slots.front() {
+            Some(Slot::Ready(Ok(_))) => {
+                !matches!(shared.feed.may_hand_over(state.front), Ok(false))
+            }
+            front => matches!(front, None | Some(Slot::Ready(_))),
+        };
+        if can_go_on || state.first_without_targets(self.over_budget).is_some() {
             return;
         }
         let is_quick = |slot: &Slot<T>| {
@@ -190,8 +243,9 @@ impl<T: Target> Ring<T> {
             shared.wake_thread(state, 1);
         } else {
             state.is_consumer_asleep = true;
+            state.is_held_back = matches!(state.slots.front(), Some(Slot::Ready(_)));
             shared.feed.note_wait(state.front);
-            if shared.has_work_for_idle_thread(&state, 1) {
+            if shared.has_work_for_idle_thread(&state, 1) || state.is_held_back {
                 shared.work_arrived.notify_one();
             }
             let woken = shared.work_finished.wait_timeout(state, LONGEST_WAIT);
@@ -222,8 +276,22 @@ impl<T> Slot<T> {
 
 impl<T> State<T> {
     fn take(&mut self, suits: impl Fn(&Slot<T>) -> bool) -> Option<(u64, Slot<T>)> {
-        let place = self.slots.iter().position(suits)?;
-        Some((self.front + place as u64, std::mem::replace(&mut self.slots[place], Slot::Busy)))
+        self.slots.iter().position(suits).map(|place| self.take_at(place))
+    }
+
+    fn take_at(&mut self, place: usize) -> (u64, Slot<T>) {
+        (self.front + place as u64, std::mem::replace(&mut self.slots[place], Slot::Busy))
+    }
+
+    /// The place of the first chunk before `end` that wants them.
+    fn first_without_targets(&self, end: u64) -> Option<usize> {
+        let place = self.slots.iter().position(|slot| matches!(slot, Slot::WantsTargets(_)));
+        place.filter(|&place| self.front + (place as u64) < end)
+    }
+
+    /// The first chunk does not share its CPUs and its disk with checks, unless it waits for them.
+    fn allows_checks(&self) -> bool {
+        self.front > 0 || self.is_held_back
     }
 
     fn put(&mut self, chunk: u64, slot: Slot<T>) {
@@ -241,7 +309,17 @@ impl<T: Target> Shared<T> {
     fn has_work_for_idle_thread(&self, state: &State<T>, least_work: usize) -> bool {
         state.idle_threads > 0
             && self.has_free_cpu(state)
-            && state.slots.iter().filter(|slot| slot.is_work()).count() >= least_work
+            && (state.slots.iter().filter(|slot| slot.is_work()).count() >= least_work
+                || state.allows_checks() && self.feed.has_check_to_work_on())
+    }
+
+    /// What the allocator may grow to for a chunk that is so far from the front.
+    fn pinned_budget(&self, ahead: u64) -> u64 {
+        match ahead {
+            0..2 => u64::MAX,
+            _ if ahead <= self.cpus as u64 + 1 => MAX_RING_BYTES,
+            _ => RING_BYTES,
+        }
     }
 
     fn wake_thread(&self, state: MutexGuard<State<T>>, least_work: usize) {
@@ -257,9 +335,7 @@ impl<T: Target> Shared<T> {
         while !is_stopped() {
             let taken = self.has_free_cpu(&state).then(|| state.take(Slot::is_work)).flatten();
             let Some((chunk, slot)) = taken else {
-                state.idle_threads += 1;
-                state = self.work_arrived.wait(state).unwrap_or_else(PoisonError::into_inner);
-                state.idle_threads -= 1;
+                state = self.check_or_sleep(state, &is_stopped);
                 continue;
             };
             state.busy_threads += 1;
@@ -274,6 +350,46 @@ impl<T: Target> Shared<T> {
                 self.work_finished.notify_one();
             }
         }
+    }
+
+    fn check_or_sleep<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State<T>>,
+        is_stopped: Interrupt,
+    ) -> MutexGuard<'a, State<T>> {
+        let may_check =
+            state.allows_checks() && self.has_free_cpu(&state) && self.feed.owes_checks();
+        if may_check {
+            state.busy_threads += 1;
+            self.wake_thread(state, 1);
+            let has_worked = self.feed.work_on_check(is_stopped);
+            state = locked(&self.state);
+            state.busy_threads -= 1;
+            let is_let_through = || !matches!(self.feed.may_hand_over(state.front), Ok(false));
+            if state.is_held_back && state.is_consumer_asleep && is_let_through() {
+                state.is_consumer_asleep = false;
+                self.work_finished.notify_one();
+            }
+            if has_worked
+                || is_stopped()
+                || self.has_free_cpu(&state) && state.slots.iter().any(Slot::is_work)
+            {
+                return state;
+            }
+        }
+        state.idle_threads += 1;
+        // Nothing tells when another process has finished a check.
+        state = match may_check {
+            true => {
+                self.work_arrived
+                    .wait_timeout(state, check::POLL)
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .0
+            }
+            false => self.work_arrived.wait(state).unwrap_or_else(PoisonError::into_inner),
+        };
+        state.idle_threads -= 1;
+        state
     }
 
     fn scout(&self) {

@@ -12,9 +12,11 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
 use crate::format::{Flaw, Layout};
+use crate::in_place::InPlace;
 use crate::source::SourceFile;
 use crate::sys::mapping::{Bytes, arm_guard};
 
+pub const TRUNCATED: &str = "it was truncated, or its disk failed, while it was being read";
 const ROW_BYTES: usize = 2 * size_of::<u32>();
 
 pub struct Shard {
@@ -26,6 +28,8 @@ pub struct Shard {
     pub layout: Layout,
     pub schema: u32,
     pub residence: Residence,
+    /// If that is the source file.
+    pub in_place: Option<InPlace>,
     samples: u32,
     /// For an extract, how many samples it keeps and their [`Choice::id`].
     kept: Option<(usize, u128)>,
@@ -90,7 +94,11 @@ impl Shard {
             layout.check(&bytes, info.samples).map_err(|flaw| Error::corrupt(&path, flaw))?;
         }
         let (schema, samples) = (info.schema, info.samples);
-        Ok(Self { bytes, path, source, layout, schema, residence, samples, kept })
+        Ok(Self { bytes, path, source, layout, schema, residence, in_place: None, samples, kept })
+    }
+
+    pub fn mapped_in(self, place: InPlace) -> Self {
+        Self { in_place: Some(place), ..self }
     }
 
     /// The bytes of an extract. `None` if one of its samples is damaged.
@@ -113,7 +121,8 @@ impl Shard {
     /// A private extract.
     pub fn extract(&self, choice: &Choice) -> Option<Self> {
         let (bytes, kept) = (self.pack(choice)?.into(), Some((choice.indices.len(), choice.id)));
-        Some(Self { bytes, path: self.path.clone(), source: self.source.clone(), kept, ..*self })
+        let (path, source) = (self.path.clone(), self.source.clone());
+        Some(Self { bytes, path, source, in_place: None, kept, ..*self })
     }
 
     /// Whether it is whole, or the extract of just this choice.
@@ -125,8 +134,17 @@ impl Shard {
         self.kept.is_none_or(|(count, _)| self.record_among(count, index).is_some())
     }
 
-    /// Whether it is a cached file that has shrunk or vanished.
+    /// Whether everything copied so far was its real content, as far as is known.
+    pub fn is_intact(&self) -> bool {
+        self.bytes.is_intact() && !self.in_place.as_ref().is_some_and(InPlace::has_changed)
+    }
+
+    /// Whether it has to be loaded again: a source file with a new version, or a cached file that
+    /// has shrunk or vanished.
     pub fn is_lost(&self) -> bool {
+        if let Some(place) = &self.in_place {
+            return place.is_outdated();
+        }
         self.residence == Residence::Cache && {
             arm_guard();
             !self.bytes.is_intact()

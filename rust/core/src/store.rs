@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
+use crate::feed::Owed;
 use crate::loader::{Effort, Loader, Want};
 use crate::order::Pick;
 use crate::pool::{JobSettings, Outcome};
@@ -29,6 +30,8 @@ pub struct Store {
     pub catalog: Arc<Catalog>,
     pub job: JobSettings,
     pub loader: Loader,
+    /// The checks that passes have left undone.
+    pub owed: Mutex<Vec<Owed>>,
     state: Mutex<State>,
     loaded: Condvar,
     cache_room_bytes: Mutex<Option<u64>>,
@@ -100,12 +103,13 @@ impl Demand for Single {
 impl Store {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
         let loader = Loader::new(catalog.clone(), &job);
-        let (state, loaded, cache_room_bytes) = Default::default();
+        let (owed, state, loaded, cache_room_bytes) = Default::default();
         Self {
             raw_bytes: catalog.raw_bytes(),
             catalog,
             job,
             loader,
+            owed,
             state,
             loaded,
             cache_room_bytes,
@@ -168,8 +172,8 @@ impl Store {
         let _displaced = locked(&self.state).register(number, extract, false);
     }
 
-    /// Gives up indexing's pins, and forgets shards whose files have been replaced, which an index
-    /// need not show.
+    /// Gives up indexing's pins, and forgets shards whose files have a new version. Loading one
+    /// again decides whether it is still the dataset's.
     pub fn refresh(&self) {
         let indexed = std::mem::take(&mut locked(&self.state).indexed);
         drop(indexed);

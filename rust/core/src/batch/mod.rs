@@ -83,7 +83,9 @@ impl<T: Target> Batch<T> {
             values.copy(rows, (catalog, field), &mut lease, interrupt)?;
             values.data = Data::Packed(lease);
         }
-        rows.check_intact(catalog)?;
+        if !batch.wants_targets() {
+            batch.rows.check_intact(catalog)?;
+        }
         Ok(batch)
     }
 
@@ -166,6 +168,14 @@ impl<T: Target> Batch<T> {
 
     pub fn wants_targets(&self) -> bool {
         self.columns.iter().any(|values| matches!(values.data, Data::Wanted))
+    }
+
+    /// The size of each array that the caller supplies, or is to.
+    pub fn supplied_bytes(&self) -> impl Iterator<Item = usize> + Clone {
+        let is_supplied = |values: &&Values<T>| {
+            values.whole.is_some() && matches!(values.data, Data::Wanted | Data::Supplied(_))
+        };
+        self.columns.iter().filter(is_supplied).map(|values| values.bytes)
     }
 
     /// Gives each wanted value a target. Nothing may read one before [`Batch::fill`] succeeds.

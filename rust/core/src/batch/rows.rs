@@ -5,9 +5,10 @@ use std::sync::Arc;
 use crate::catalog::Catalog;
 use crate::error::{Error, Kind, Result};
 use crate::format::Flaw;
+use crate::in_place::InPlace;
 use crate::order::{Groups, Pick};
 use crate::projection::Projection;
-use crate::shard::Shard;
+use crate::shard::{Shard, TRUNCATED};
 
 #[derive(Default)]
 pub struct Rows {
@@ -21,6 +22,8 @@ pub struct Rows {
     pub(crate) are_collated: bool,
     /// Whether the caller supplies the memory of a batch's arrays.
     pub(crate) are_supplied: bool,
+    /// See [`InPlace::look_after_reading`].
+    pub(crate) may_skip_looks: bool,
     pub ends_in_padding: bool,
     /// For each pick, what its random choices are made from. Empty if none will be.
     pub keys: Vec<u64>,
@@ -60,22 +63,27 @@ impl Rows {
     /// The error for something wrong with a row's stored bytes.
     pub fn flawed(&self, catalog: &Catalog, row: usize, flaw: Flaw) -> Error {
         let shard = self.shard(row);
-        let flaw = match shard.bytes.is_intact() {
-            true => flaw,
-            false => "it was truncated, or its disk failed, while it was being read".into(),
-        };
+        shard.in_place.iter().for_each(InPlace::look);
+        let flaw = if shard.is_intact() { flaw } else { TRUNCATED.into() };
         let error = match shard.is_lost() {
             true => {
                 let path = shard.path.display();
-                Error::new(Kind::Lost, format_args!("the cached copy of {path} keeps vanishing"))
+                let problem = match shard.in_place {
+                    Some(_) => format!("{path} keeps changing"),
+                    None => format!("the cached copy of {path} keeps vanishing"),
+                };
+                Error::new(Kind::Lost, problem)
             }
             false => catalog.flawed(self.picks[row], &shard.path, &flaw),
         };
         catalog.blame(self.picks[row], error)
     }
 
+    /// For when all of their values have been copied.
     pub(super) fn check_intact(&self, catalog: &Catalog) -> Result<()> {
-        let damaged = self.shards.iter().position(|shard| !shard.bytes.is_intact());
+        let in_place = self.shards.iter().filter_map(|shard| shard.in_place.as_ref());
+        InPlace::look_after_reading(in_place, self.may_skip_looks);
+        let damaged = self.shards.iter().position(|shard| !shard.is_intact());
         let row = damaged.and_then(|place| self.places.iter().position(|&p| p as usize == place));
         row.map_or(Ok(()), |row| Err(self.flawed(catalog, row, Flaw::new())))
     }

@@ -11,6 +11,7 @@ pub mod survey;
 
 use std::cell::Cell;
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -24,7 +25,7 @@ pub use root::Root;
 
 use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::pool::{Outcome, STALL, Sink};
-use crate::region::{Directory, Region};
+use crate::region::{Directory, Region, roots};
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;
 use crate::sys::mapping::Bytes;
@@ -41,6 +42,17 @@ const PATIENCE: [(Duration, Duration); 2] =
 /// that are so small leave a larger share free, which covers that for 64 processes.
 const CREDIT_SHARE: u64 = 1024;
 const SLACK_SHARE: u64 = 16;
+
+/// The directory and the name for a source's marks of checked shards, if the node has a disk. They
+/// are evicted like an index.
+pub fn place_for_marks(source: u64) -> Option<(Directory, String)> {
+    let create = |parent: &PathBuf| {
+        std::fs::create_dir_all(parent).ok()?;
+        Directory::create_for_user(parent, root::PREFIX).ok()
+    };
+    let name = Name { place: INDEX_PLACE, key: source.into() };
+    Some((roots::disks().iter().find_map(create)?, name.finished()))
+}
 
 /// One dataset's use of the cache.
 pub struct Cache {
@@ -87,7 +99,7 @@ impl Cache {
 
     /// Fails unless there is room for `files` that hold `bytes` together.
     pub fn check_room(&self, files: u64, bytes: u64) -> Result<()> {
-        let least = bytes + files * CHECKSUM_BYTES;
+        let least = bytes.saturating_add(files * CHECKSUM_BYTES);
         if let Some(limit) = self.limit_bytes.filter(|&limit| limit < least) {
             return Err(Error::config(format_args!(
                 "cache_limit={limit} is too small for this dataset's shards: the minimum is \

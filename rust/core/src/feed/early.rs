@@ -130,7 +130,7 @@ impl Feed {
             let origin = catalog.origin_of(needs.units[place].shard);
             origin.staging != Staging::Never
                 && origin.source.takes_small_reads()
-                && !origin.hashes_raw_files
+                && !(origin.hashes_raw_files || catalog.is_checked_before_use())
                 && info(place).has_open_table()
         };
         let places: Vec<_> = needs.missing().filter(suits).collect();

@@ -1,5 +1,6 @@
 //! One pass over a plan, in chunks. It holds the shards that the plan still needs, and no others.
 
+mod checks;
 mod early;
 mod extracts;
 mod phases;
@@ -12,6 +13,8 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
+use checks::Checks;
+pub(crate) use checks::Owed;
 use early::Early;
 use extracts::Extracts;
 use phases::Phases;
@@ -30,7 +33,7 @@ use crate::sys::locked;
 
 /// A process may have about 65,000 mappings, and a global shuffle never finishes with a shard.
 const MAX_HELD_SHARDS: usize = 8192;
-/// Of the cached files that are lost with no chunk handed over in between.
+/// Of the shards that are lost with no chunk handed over in between.
 const MAX_LOSSES: u32 = 256;
 /// Samples that are handed over one at a time are gathered in chunks of up to this size.
 const CHUNK_BYTES: u64 = 256 << 10;
@@ -70,6 +73,7 @@ pub struct Feed {
     reach: AtomicU64,
     losses: AtomicU32,
     held: Mutex<Held>,
+    checks: Checks,
     errands: Errands,
     early: Early,
     phases: Phases,
@@ -128,7 +132,8 @@ impl Feed {
         let projection = if output == Output::Ids { Arc::default() } else { projection };
         let extracts = Extracts::new(chunk_len, item_bytes, readers_on_node);
         let (cursor, reach, losses, held, early, phases) = Default::default();
-        Self {
+        let checks = Checks::new(&plan, samples, chunk_len, store.catalog.samples);
+        let feed = Self {
             store,
             projection,
             plan,
@@ -142,11 +147,14 @@ impl Feed {
             reach,
             losses,
             held,
+            checks,
             errands: Errands::new(following),
             early,
             phases,
             extracts,
-        }
+        };
+        feed.inherit_checks();
+        feed
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -217,6 +225,9 @@ impl Feed {
         if self.catalog().cache.is_some() {
             self.confirm_early()?;
         }
+        if !self.take_on_checks(&needs, chunk, interrupt)? {
+            return Ok(None);
+        }
         let Needs { picks, places, shards, .. } = needs;
         let ends_in_padding = self.plan.is_padding(end - 1);
         let has_keys = self.is_slow() || self.output == Output::Ids;
@@ -227,6 +238,7 @@ impl Feed {
             groups,
             are_collated: matches!(self.output, Output::Batches { .. }),
             are_supplied: self.is_supplied(),
+            may_skip_looks: self.may_skip_looks(chunk),
             ends_in_padding,
             keys: if has_keys { self.plan.keys(start..end) } else { Vec::new() },
         };
@@ -312,7 +324,7 @@ impl Feed {
         let cursors = self.plan.cursors(cursor..reach);
         self.phases.release_before(&cursors.start);
         self.plan.order().release_layouts(&cursors);
-        let _unmapped_after_unlocking: Vec<_> = {
+        let released: Vec<_> = {
             let mut held = locked(&self.held);
             // Keeps the cost per shard constant when very many are held.
             held.asks_since_release += 1;
@@ -328,6 +340,7 @@ impl Feed {
             };
             held.shards.extract_if(is_unwanted).collect()
         };
+        released.iter().for_each(|(_, shard)| self.owe_look(shard));
     }
 }
 

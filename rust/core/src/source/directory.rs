@@ -4,7 +4,7 @@ use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -12,9 +12,12 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 use super::{Found, Handle, Source, SourceFile, Version};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::parallel;
-use crate::sys::{nanoseconds, now};
+use crate::sys::{SECOND, nanoseconds, now};
 
 const FILES_AT_ONCE: usize = 1024;
+/// How far a file's times can lag behind the clock, if they have fractions of a second and if not.
+const FINE_TICK: i64 = SECOND / 50;
+const COARSE_TICK: i64 = 2 * SECOND;
 
 pub struct Directory(pub PathBuf);
 
@@ -88,15 +91,33 @@ impl Source for Directory {
         _: Interrupt,
     ) -> Result<Vec<Vec<u8>>> {
         let read = |(file, range): &(&SourceFile, Range<u64>)| {
-            let mut bytes = vec![0; (range.end - range.start) as usize];
-            let read = open(file)?.read_exact_at(&mut bytes, range.start);
+            file.check_holds(range)?;
+            let len = range.end - range.start;
+            let mut bytes = bytemuck::try_zeroed_vec(len as usize)
+                .map_err(|()| Error::out_of_memory(len, file.path.display()))?;
+            let read = Unchanged(open(file)?, &file.version, range.clone()).read_exact(&mut bytes);
             read.map(|()| bytes).map_err(|cause| Error::io("read", &file.path, cause))
         };
         ranges.iter().map(read).collect()
     }
 }
 
-fn version_of(metadata: Metadata) -> io::Result<Version> {
+/// Whether the file, or a link or directory between the source and it, may have changed since then.
+pub(super) fn is_newer_than(file: &SourceFile, moment: i64) -> bool {
+    let is_newer = |metadata: &Metadata| {
+        let tick = if metadata.ctime_nsec() == 0 { COARSE_TICK } else { FINE_TICK };
+        nanoseconds(metadata.ctime(), metadata.ctime_nsec()).saturating_add(tick) > moment
+    };
+    let depth = Path::new(&*file.name).iter().filter(|&part| part != ".").count();
+    file.path.ancestors().take(depth).any(|path| match path.symlink_metadata() {
+        Ok(own) if !is_newer(&own) => {
+            own.is_symlink() && !path.metadata().is_ok_and(|target| !is_newer(&target))
+        }
+        _ => true,
+    })
+}
+
+pub(super) fn version_of(metadata: Metadata) -> io::Result<Version> {
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
@@ -128,7 +149,7 @@ fn check(file: &File, expected: &Version) -> io::Result<()> {
     }
 }
 
-/// Ends in an error if the file was written to meanwhile.
+/// Fails instead of giving bytes that were written after the file was found.
 struct Unchanged<'a>(File, &'a Version, Range<u64>);
 
 impl Read for Unchanged<'_> {
@@ -136,12 +157,8 @@ impl Read for Unchanged<'_> {
         let Self(file, version, rest) = self;
         let len = (buffer.len() as u64).min(rest.end - rest.start) as usize;
         let read = || rustix::io::pread(&*file, &mut buffer[..len], rest.start);
-        match rustix::io::retry_on_intr(read)? {
-            0 => check(file, version).map(|()| 0),
-            len => {
-                rest.start += len as u64;
-                Ok(len)
-            }
-        }
+        let len = rustix::io::retry_on_intr(read)?;
+        rest.start += len as u64;
+        check(file, version).map(|()| len)
     }
 }

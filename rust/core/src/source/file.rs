@@ -12,7 +12,7 @@ use super::{Found, Source, Version, directory};
 use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Result};
 use crate::format::FileInfo;
-use crate::hash::Hasher;
+use crate::hash::{Algorithm, Hasher};
 use crate::pool::Sink;
 use crate::sys::mapping::Bytes;
 
@@ -65,9 +65,7 @@ impl SourceFile {
 
     /// `false` also if finding out would take a request.
     pub fn is_current(&self) -> bool {
-        self.source.is_mounted()
-            && Self::find(&self.source, &self.name, &|| false)
-                .is_ok_and(|found| found.version.tag == self.version.tag)
+        self.source.is_mounted() && self.version_now().is_some_and(|v| v.tag == self.version.tag)
     }
 
     /// Names this version of the file at this place.
@@ -75,7 +73,16 @@ impl SourceFile {
         xxh3_128_with_seed(self.name.as_bytes(), self.source.identity()) ^ self.version.tag
     }
 
-    /// Only for a file of a mounted source, like the next.
+    /// What its name leads to now. Only for a file of a mounted source, like the next three.
+    pub fn version_now(&self) -> Option<Version> {
+        self.path.metadata().and_then(directory::version_of).ok()
+    }
+
+    /// Whether it may have been written to or replaced after that moment.
+    pub fn is_newer_than(&self, moment: i64) -> bool {
+        directory::is_newer_than(self, moment)
+    }
+
     pub fn open_mounted(&self) -> Result<std::fs::File> {
         directory::open(self)
     }
@@ -108,7 +115,9 @@ impl SourceFile {
             return self.source.read_ranges(&ranges, interrupt);
         }
         let read = |range: &Range<u64>| {
-            let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
+            // The size is only the server's word, so the rest grows with what arrives.
+            let mut bytes =
+                Vec::with_capacity((range.end - range.start).min(LONG_RANGE_BYTES) as usize);
             let read = self.source.open(self, range.clone(), interrupt)?.read_to_end(&mut bytes);
             read.map(|_| bytes).map_err(|cause| self.undecodable(cause))
         };
@@ -148,7 +157,7 @@ impl SourceFile {
         BufReader::with_capacity(PIECE_BYTES, ReadWith(read))
     }
 
-    fn check_holds(&self, range: &Range<u64>) -> Result<()> {
+    pub fn check_holds(&self, range: &Range<u64>) -> Result<()> {
         let (size, end) = (self.version.bytes, range.end);
         match range.start <= end && end <= size {
             true => Ok(()),
@@ -227,13 +236,21 @@ impl SourceFile {
         let mut hasher = info.hash.map(|(algorithm, _)| algorithm.hasher());
         let mut hash = |piece: &[u8]| hasher.iter_mut().for_each(|hasher| hasher.update(piece));
         self.watch(&mut self.source.open(self, self.whole(), interrupt)?, Some(&mut hash), read)?;
-        match (info.hash, hasher.map(Hasher::finish_hex)) {
-            (Some((algorithm, listed)), Some(found)) if !found.eq_ignore_ascii_case(listed) => {
-                let name = algorithm.name();
-                Err(flawed(format_args!("its {name} hash is {found}, but the index says {listed}")))
-            }
-            _ => Ok(()),
+        hasher.zip(info.hash).map_or(Ok(()), |(hasher, listed)| self.compare_hash(hasher, listed))
+    }
+
+    /// For a hasher that has seen all of the file.
+    pub fn compare_hash(
+        &self,
+        hasher: Hasher,
+        (algorithm, listed): (Algorithm, &str),
+    ) -> Result<()> {
+        let (name, found) = (algorithm.name(), hasher.finish_hex());
+        if found.eq_ignore_ascii_case(listed) {
+            return Ok(());
         }
+        let problem = format_args!("its {name} hash is {found}, but the index says {listed}");
+        Err(Error::corrupt(&self.path, problem))
     }
 
     /// Shows `see` all of the input. A failure of the input wins over what `read` makes of it.

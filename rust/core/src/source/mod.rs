@@ -30,6 +30,13 @@ pub struct Version {
     handle: Handle,
 }
 
+impl Version {
+    /// Of a mounted file.
+    pub fn inode(&self) -> Option<u64> {
+        if let Handle::Inode(inode) = self.handle { Some(inode) } else { None }
+    }
+}
+
 /// A file in a listing.
 pub struct Found {
     pub name: String,
