@@ -103,7 +103,8 @@ def test_an_index_that_is_empty_or_too_large(tmp_path):
     ],
     ids=["missing", "pipe", "truncated", "count", "offset", "length"],
 )
-def test_a_damaged_shard(data, reader, damage, kind, complaint):
+def test_a_damaged_shard(tmp_path, reader, damage, kind, complaint):
+    data = write_numbered(tmp_path / "data", 30, 10, hashes=[])
     damage(data / "1/shard.00000.mds")
     pattern = rf"sample 10 \(number 0 in its shard\).*1/shard\.00000\.mds.*{complaint}"
     with pytest.raises(kind, match=pattern):
@@ -199,6 +200,7 @@ def test_declared_sizes_are_not_believed(data, name, content, declared, complain
 def test_random_damage_gives_our_errors_or_nothing(tmp_path):
     directory = shutil.copytree(FIXTURES / "encodings", tmp_path / "d")
     path = directory / "shard.00000.mds"
+    edit_index(directory, lambda shards: shards[0]["raw_data"].update(hashes={}))
     original = path.read_bytes()
     columns = sorted(set(samples.COLUMNS) - {"pkl"})
     chance = random.Random(0)
@@ -280,7 +282,9 @@ def test_shards_replaced_under_an_identical_index_are_not_stale(tmp_path):
     dataset = StreamingDataset(tmp_path / "d")
     assert list(dataset) == [{"id": 1}]
     fill(2)
-    assert list(dataset) == [{"id": 2}]
+    with pytest.raises(ShmStreamError):
+        list(dataset)
+    assert list(StreamingDataset(tmp_path / "d")) == [{"id": 2}]
 
 
 def test_a_bad_compressed_shard_is_decoded_only_once(tmp_path):

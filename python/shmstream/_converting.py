@@ -48,6 +48,7 @@ def convert(
     if shards.locations[0].files.dtype and shards.reader.format(0) != "tokens":
         raise ConfigError("--dtype is for token files, and the source is not of those")
     MDSWriter._check_options(**options)
+    shards.check_before_use()
     columns, extra = _columns(shards.reader.schemas(), shards.request.columns)
     if shards.structure is not None:
         extra["structure"] = shards.structure.root

@@ -118,7 +118,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         storage_options: Credentials and settings for a URL, in place of the environment's.
         download_retry: A failing request is tried five times for each of these.
         download_timeout: The seconds of silence after which a request has failed.
-        validate_hash: A hash in the index to check every shard against, even uncompressed ones.
+        validate_hash: A hash in the index to check every shard against before its first use.
         allow_unsafe_types: Whether to unpickle `pkl` columns, which can run any code.
         input_dir: LitData's name for `path`.
         seed: LitData's name for `shuffle_seed`.
