@@ -165,7 +165,7 @@ def test_each_key_reaches_only_its_own_store_and_shows_nowhere(serve, tmp_path, 
     loader = StreamingDataLoader(StreamingDataset(streams=streams, shuffle=True), 8)
     assert sorted(ids(loader)) == list(range(80))
     assert list(map(keys_seen, servers)) == [{"dummy-key-0"}, {"dummy-key-1"}]
-    shown = [loader.state_dict(), capfd.readouterr(), loader.dataset._passes.source]
+    shown = [loader.state_dict(), capfd.readouterr(), loader.dataset._core.selected]
     shown += [(path, path.is_file() and path.read_bytes()) for path in cache_dir.rglob("*")]
     assert "dummy" not in repr(shown)
 

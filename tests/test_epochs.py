@@ -201,7 +201,7 @@ def test_an_endless_pass_whose_end_is_unknown_is_never_replayed(plain):
         two_passes(shuffle=False)
 
 
-@pytest.mark.parametrize("failing", ["_handover.Mailbox", "_passes.Passes.start_afresh"])
+@pytest.mark.parametrize("failing", ["_handover.MemoryFile", "_core.Core.enter_process"])
 def test_a_failure_in_a_fork_hook_is_raised_in_the_loop(plain, monkeypatch, failing):
     def fail(*_):
         raise OSError("too many open files")

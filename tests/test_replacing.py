@@ -46,7 +46,7 @@ def stored(out):
     """The documents' lengths, after checking that they are recorded too."""
     dataset = StreamingDataset(out)
     lengths = [len(sample["x"]) for sample in dataset]
-    assert _recorded(dataset._passes.source.shards.reader, 0).columns["x"].tolist() == lengths
+    assert _recorded(dataset._core.selected.shards.reader, 0).columns["x"].tolist() == lengths
     return lengths
 
 

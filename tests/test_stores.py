@@ -261,7 +261,7 @@ def test_a_checkpoint_moves_between_a_store_and_a_directory(upload, bucket):
     remote = StreamingDataLoader(StreamingDataset(upload(), shuffle=True), 8)
     local = StreamingDataLoader(StreamingDataset(bucket / "d", shuffle=True), 8)
     assert remote.skip(5).state_dict() == local.skip(5).state_dict()
-    assert remote.dataset._passes.source.fingerprints[0]["content"]
+    assert remote.dataset._core.selected.fingerprints[0]["content"]
 
 
 def test_four_ranks_and_thirty_streams_fetch_each_index_once(store, upload, cache_dir):

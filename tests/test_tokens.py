@@ -264,7 +264,7 @@ def test_the_length_of_anything_that_numpy_takes(tmp_path):
 
 
 def lengths_found(path, column="tokens"):
-    (found,) = StreamingDataset(path, max_tokens=9, length_column=column)._passes.source.lengths
+    (found,) = StreamingDataset(path, max_tokens=9, length_column=column)._core.selected.lengths
     return found.tolist()
 
 

@@ -13,16 +13,14 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
+from shmstream._active_pass import ActivePass
+from shmstream._identity import Identity
 from shmstream._native import Reader
-from shmstream._reading import Reading
 from shmstream.errors import DisagreementError
-
-if TYPE_CHECKING:
-    from shmstream._passes import Passes
 
 _KEPT_PASSES = 32
 
@@ -157,28 +155,32 @@ _OF_JOB: dict[str, _Site] = {}
 
 
 def checker(
-    passes: "Passes", built_at: str, reading: Reading, passed_over: list[Reading]
+    identity: Identity, built_at: str, active: ActivePass, passed_over: list[ActivePass]
 ) -> Callable[[int], None] | None:
     """A function to call with the pass's step now and then, if this rank can see any other."""
-    ranks = reading.order.layout.ranks
-    if ranks.everyone == 1 or (neighbours := passes.identity.neighbours()) is None:
+    ranks = active.order.layout.ranks
+    if ranks.everyone == 1 or (neighbours := identity.neighbours()) is None:
         return None
     me, others = neighbours
     name: list[object] = [
         built_at,
-        reading.order.settings.shuffle,
+        active.order.settings.shuffle,
         ranks.world_size,
-        passes.identity.members,
+        identity.members,
     ]
     board: _Board
     if dist.is_available() and dist.is_initialized():
         board, sites = _GroupBoard(), _OF_GROUP.setdefault(dist.group.WORLD, {})
-    elif passes.job().is_certain:
+    elif identity.job().is_certain:
         # A launcher may run a script several times over, and nothing keeps its ranks together.
-        board, sites, name = _JobBoard(passes.source.shards.reader), _OF_JOB, [*name, sys.argv]
+        board, sites, name = (
+            _JobBoard(active.order.selected.shards.reader),
+            _OF_JOB,
+            [*name, sys.argv],
+        )
     else:
         return None
-    key, begin, settings, description = _digest(name), None, _settings(reading), _describe(reading)
+    key, begin, settings, description = _digest(name), None, _settings(active), _describe(active)
     unread = [_describe(each) for each in passed_over]
 
     def find_conflict(step: int) -> str | None:
@@ -211,8 +213,8 @@ def checker(
     return check
 
 
-def _settings(reading: Reading) -> dict[str, Any]:
-    at, prints = reading.start.position, reading.order.source.fingerprints
+def _settings(active: ActivePass) -> dict[str, Any]:
+    at, prints = active.start.position, active.order.selected.fingerprints
     contents = [each["content"] for each in prints]
     return {
         "the number of samples": sum(each["samples"] for each in prints),
@@ -222,16 +224,16 @@ def _settings(reading: Reading) -> dict[str, Any]:
         "the fingerprint of the content": _digest(contents) if all(contents) else None,
         "shuffle_seed": at.seed if at.is_shuffled else None,
         "num_canonical_nodes": at.lanes,
-        "tail": reading.order.layout.tail,
+        "tail": active.order.layout.tail,
         "the digest of the weights and shuffle settings": _digest(
             [at.counts, at.later_shapes, at.batching, at.is_fixed]
         ),
     }
 
 
-def _describe(reading: Reading) -> str:
-    at, order = reading.start.position, reading.order
-    settings = _settings(reading) | {"the fingerprint of the content": None}
+def _describe(active: ActivePass) -> str:
+    at, order = active.start.position, active.order
+    settings = _settings(active) | {"the fingerprint of the content": None}
     return (
         f"{f'epoch {at.epoch}' if order.depends_on_epoch else 'an epoch'} from sample "
         f"{at.sample_in_epoch} in batches of {order.layout.batch_size} "

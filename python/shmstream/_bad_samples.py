@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-from shmstream._mailbox import Mailbox
+from shmstream._memory_file import MemoryFile
 from shmstream._native import Replacements
 from shmstream.errors import StorageError, UsageError
 
@@ -27,9 +27,9 @@ class Limit(NamedTuple):
 class BadSamples:
     """The ids that a rank and its workers have replaced."""
 
-    def __init__(self, limits: Sequence[Limit], log: Mailbox | None = None) -> None:
+    def __init__(self, limits: Sequence[Limit], log: MemoryFile | None = None) -> None:
         self.limits = limits
-        self._log = log or Mailbox()
+        self._log = log or MemoryFile()
         self._known: dict[int, None] = {}
         self._counts = [0] * len(limits)
         self._read_bytes = 0

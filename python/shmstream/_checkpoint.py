@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shmstream._arguments import MAX_COUNT, MAX_EPOCH, MAX_LANES, MAX_SEED, choice, integer
-from shmstream._position import BATCHING_METHODS, Place, Position, Within
-from shmstream._source import Fingerprint, Source
+from shmstream._position import BATCHING_METHODS, Position, ReaderOffset, ResumePoint
+from shmstream._selection import Fingerprint, SelectedSamples
 from shmstream._weights import ENDLESS
 from shmstream.errors import CheckpointError, ConfigError
 
@@ -14,9 +14,9 @@ _VERSION = 1
 _PEERS = {"MosaicML Streaming": "sample_in_epoch", "LitData": "num_samples_yielded"}
 
 
-def encode(place: Place, source: Source) -> dict[str, Any]:
-    at = place.position
-    columns = source.fingerprints, at.counts, at.rest, at.draws, at.shapes, at.later_shapes
+def encode(point: ResumePoint, selected: SelectedSamples) -> dict[str, Any]:
+    at = point.position
+    columns = selected.fingerprints, at.counts, at.rest, at.draws, at.shapes, at.later_shapes
     streams = [
         {**data, "count": count, "rest": rest, "draws": draws, "shapes": [*shape, *later_shape]}
         for data, count, rest, draws, shape, later_shape in zip(*columns, strict=True)
@@ -28,13 +28,13 @@ def encode(place: Place, source: Source) -> dict[str, Any]:
         "sample_in_epoch": at.sample_in_epoch,
         "shuffle_seed": at.seed,
         "num_canonical_nodes": at.lanes,
-        "is_epoch_over": place.is_epoch_over,
+        "is_epoch_over": point.is_epoch_over,
         "shuffle": at.is_shuffled,
         "sampling_method": "fixed" if at.is_fixed else "balanced",
         "batching_method": at.batching,
         "schedule": {"start": at.earlier, "length": at.length, "block": at.block},
         "streams": streams,
-        "within": None if place.within is None else place.within._asdict(),
+        "within": None if point.reader_offset is None else point.reader_offset._asdict(),
     }
 
 
@@ -43,23 +43,23 @@ def encode_refusal(reason: str) -> dict[str, Any]:
     return {_KEY: _VERSION, "refusal": reason}
 
 
-def decode(state: Any, source: Source, is_shuffled: bool) -> Place:
+def decode(state: Any, selected: SelectedSamples, is_shuffled: bool) -> ResumePoint:
     _check_ours(state)
     try:
         others: list[Fingerprint] = state["streams"]
-        if difference := source.difference(others):
+        if difference := selected.difference(others):
             raise CheckpointError(
                 f"the checkpoint is of other data: {difference}. To start afresh, do not load it."
             )
-        place = _parse(state, source.item_counts)
+        point = _parse(state, selected.item_counts)
     except (ConfigError, KeyError, TypeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(f"the checkpoint is damaged: {problem}") from error
-    if place.position.is_shuffled != is_shuffled:
+    if point.position.is_shuffled != is_shuffled:
         raise CheckpointError(
-            f"the checkpoint was saved with shuffle={place.position.is_shuffled}: resume with that"
+            f"the checkpoint was saved with shuffle={point.position.is_shuffled}: resume with that"
         )
-    return place
+    return point
 
 
 def states_in(value: Any) -> Iterator[Mapping[str, Any]]:
@@ -97,7 +97,7 @@ def _peer_epoch(state: Mapping[str, Any]) -> int | str:
     return max(epoch - first, 0) if isinstance(epoch, int) else "n"
 
 
-def _parse(state: Mapping[str, Any], sizes: list[int]) -> Place:
+def _parse(state: Mapping[str, Any], sizes: list[int]) -> ResumePoint:
     streams, schedule = state["streams"], state["schedule"]
 
     def counts(key: str) -> list[int]:
@@ -135,14 +135,17 @@ def _parse(state: Mapping[str, Any], sizes: list[int]) -> Place:
         later_shapes=shapes(2),
     )
     integer("length", length, 0, at.longest())
-    return Place(at, _parse_within(state["within"]), bool(state["is_epoch_over"]))
+    return ResumePoint(at, _parse_reader_offset(state["within"]), bool(state["is_epoch_over"]))
 
 
-def _parse_within(fields: Mapping[str, Any] | None) -> Within | None:
+def _parse_reader_offset(fields: Mapping[str, Any] | None) -> ReaderOffset | None:
     if fields is None:
         return None
     least = {"worker": 0, "rounds": 0, "samples": 0}
     most = {"rounds": ENDLESS, "samples": ENDLESS}
-    return Within(
-        *(integer(n, fields[n], least.get(n, 1), most.get(n, MAX_COUNT)) for n in Within._fields)
+    return ReaderOffset(
+        *(
+            integer(n, fields[n], least.get(n, 1), most.get(n, MAX_COUNT))
+            for n in ReaderOffset._fields
+        )
     )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from shmstream._arrangement import Ragged, Request
+from shmstream._column_options import Ragged, Request
 from shmstream._structure import attach, column_name
 from shmstream.errors import CollateError, ConfigError
 from shmstream.ragged import Pad

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shmstream import _codecs, _native, _sameness
+from shmstream._consumer import Consumer
 from shmstream._location import Url
 from shmstream._part_workers import Part
 from shmstream._parts import PartWriter, Work, write_in_parts
@@ -36,7 +37,7 @@ def convert(
     dataset: Stored, out: Path | Url, options: dict[str, Any], workers: int, overwrite: bool
 ) -> None:
     """`options` are the writer's."""
-    shards = dataset._passes.source.shards
+    shards = dataset._core.selected.shards
     root, place = (
         os.path.realpath(p) if isinstance(p, Path) else str(p)
         for p in (shards.locations[0].root, out)
@@ -96,14 +97,14 @@ def _write_part(
     """MDS has no null, so a column that turns out to have one makes the part start again."""
     items, place, count, _ = part
     # Otherwise such a column is MDS's own, and comes encoded.
-    is_plain = dataset._passes.source.shards.reader.format(0) != "mds"
+    is_plain = dataset._core.selected.shards.reader.format(0) != "mds"
     columns, dumped = (
         dict(columns),
         {n for n, kind in columns.items() if kind == "json" and is_plain},
     )
     while True:
         dataset.set_epoch(0)
-        opened = dataset.skip(items.start)._read(_native.Reader.read_samples)
+        opened = dataset.skip(items.start)._read(_native.Reader.read_samples, Consumer())
         try:
             with PartWriter(columns=columns, out=place, exist_ok=True, **options) as writer:
                 writer._extra = extra

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-from shmstream._reading import Reading
+from shmstream._active_pass import ActivePass
 
 
 class Uncounted:
@@ -13,7 +13,7 @@ class Uncounted:
     catches the error and goes on, the batch counts again.
     """
 
-    def __init__(self, batches: Iterator[Any], begun: list[Reading]) -> None:
+    def __init__(self, batches: Iterator[Any], begun: list[ActivePass]) -> None:
         """`begun` may get its pass only during the first batch."""
         self._batches, self._begun = batches, begun
         self._taken_back: tuple[int, bool] | None = None

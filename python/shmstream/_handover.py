@@ -1,96 +1,40 @@
 """How a rank tells its workers about a pass.
 
-It fixes the pass when a DataLoader starts or restarts its workers, and leaves the result in a
-mailbox. A worker that is slow to read may find a later pass there, but only if its own has been
+It fixes the pass when a loader starts or restarts its workers, and leaves the result in a file in
+memory. A worker that is slow to read may find a later pass there, but only if its own has been
 abandoned, and then nothing that it produces is delivered.
 """
 
+import copyreg
 import functools
+import multiprocessing.context
 import os
 import threading
 import traceback
 import weakref
 from collections.abc import Iterable
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import Dataset
 
-from shmstream import _dataloader, _reports, errors
-from shmstream._identity import Ranks
-from shmstream._launchers import Job
-from shmstream._mailbox import Mailbox
+from shmstream import _callers, _reports, _seeking, _torch, errors
+from shmstream._active_pass import ActivePass
+from shmstream._beginning import begin_in_rank
+from shmstream._core import LIVE, Core
+from shmstream._instructions import Instructions
+from shmstream._memory_file import MemoryFile
 from shmstream._native import Tally
-from shmstream._position import Place, Position, Within
-from shmstream._reading import Reading
-from shmstream._settings import Settings
-
-if TYPE_CHECKING:
-    from shmstream._passes import Passes
 
 # How many objects to look at inside a DataLoader's dataset, in search of ours.
 _SEARCH_LIMIT = 100_000
-
-LIVE: "weakref.WeakSet[Passes]" = weakref.WeakSet()
-
-
-class Ticket(NamedTuple):
-    # Or why the rank could not hand the pass over.
-    mailbox: Mailbox | str
-    slot: int = 0
-    log: Mailbox | None = None
-
-    def job(self) -> Job:
-        return Job(*self._read("job"))
-
-    def ranks(self) -> Ranks:
-        return Ranks(*self._read("ranks"))
-
-    def settings(self) -> Settings:
-        return Settings(**self._read("settings"))
-
-    def seed(self) -> int:
-        return int(self._read("seed"))
-
-    def report(self, rounds: int) -> None:
-        """Tells the rank of a pass that begins, unless it knows that already."""
-        if self.log is not None and (rounds or not self._read("is_counted")):
-            report = _reports.Report(rounds, _dataloader.batch_in_progress())
-            _reports.send(self.log, self._read("topic"), report)
-
-    def batch_size(self) -> int | None:
-        batch_size: int | None = self._read("batch_size")
-        return batch_size
-
-    def is_epoch_known(self) -> bool:
-        """False if the rank cannot see that the dataset is being read, and so does not count."""
-        return bool(self._read("is_epoch_known"))
-
-    def place(self) -> Place:
-        position, within, _ = self._read("place")
-        return Place(Position(*position), within and Within(*within))
-
-    def _read(self, topic: str) -> Any:
-        if isinstance(self.mailbox, str):
-            raise errors.UsageError(self.mailbox)
-        message = self.mailbox.read()[self.slot]
-        if topic not in message:
-            kind, text = message["error"]
-            raise getattr(errors, kind)(text)
-        return message[topic]
-
-
-def ticket_for(passes: "Passes") -> Ticket | None:
-    """If a DataLoader is now starting its workers."""
-    handover = _dataloader.Workers.attached(_Handover)
-    return None if handover is None else handover.ticket_for(passes)
 
 
 class _Watched:
     """One dataset's part in a pass of the workers."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
+    def __init__(self, active: ActivePass) -> None:
+        self.active = active
         self.refusal: str | None = None
 
     def refuse(self, reason: str) -> None:
@@ -100,38 +44,38 @@ class _Watched:
 class _Handover:
     """The passes of one DataLoader iterator's workers."""
 
-    def __init__(self, workers: _dataloader.Workers | _dataloader.OwnWorkers) -> None:
+    def __init__(self, workers: _torch.Workers | _torch.OwnWorkers) -> None:
         self._workers = workers
-        self._datasets = _find_datasets(workers.loader.dataset)
-        self._inside = {dataset._passes for dataset in self._datasets}
+        self._datasets = _find_datasets(workers.consumer.dataset)
+        self._inside = {dataset._core for dataset in self._datasets}
         self._assigned = assigned(self._datasets)
-        self._mailbox = Mailbox()
+        self._file = MemoryFile()
         self._messages: list[dict[str, Any]] = []
-        self._slots: weakref.WeakKeyDictionary[Passes, int] = weakref.WeakKeyDictionary()
+        self._slots: weakref.WeakKeyDictionary[Core, int] = weakref.WeakKeyDictionary()
         self._watched: list[_Watched] = []
         if workers.makes_passes:
-            for passes in self._inside:
-                passes.adopt(_dataloader.state_for_workers(), workers.loader)
+            for core in self._inside:
+                _seeking.follow_workers_states(core, _torch.state_for_workers(), workers.consumer)
         if self._inside:
             workers.after_each_fetch(self._count)
         workers.before_each_later_pass(self._begin_again)
 
-    def ticket_for(self, passes: "Passes") -> Ticket:
-        if passes not in self._slots:
-            self._slots[passes] = len(self._messages)
-            self._messages.append(self._begin(passes))
-            self._mailbox.write(self._messages)
-        return Ticket(self._mailbox, self._slots[passes], _reports.own().log)
+    def instructions_for(self, core: Core) -> Instructions:
+        if core not in self._slots:
+            self._slots[core] = len(self._messages)
+            self._messages.append(self._begin(core))
+            self._file.write(self._messages)
+        return Instructions(self._file, self._slots[core], _reports.own().log)
 
     def _count(self, has_batch: bool) -> None:
         for watched in self._watched:
-            reading = watched.reading
+            active = watched.active
             if not has_batch:
-                reading.tally.end()
+                active.tally.end()
             elif watched.refusal is not None:
                 raise errors.UsageError(watched.refusal)
-            elif reading.tally.add(self._workers.loader.batch_size or 1):
-                reading.on_due()
+            elif active.tally.add(self._workers.consumer.batch_size or 1):
+                active.on_due()
 
     def _begin_again(self) -> None:
         if not are_same(self._assigned, assigned(self._datasets)):
@@ -140,39 +84,42 @@ class _Handover:
                 "workers had started, and those still have the old ones: build a new DataLoader"
             )
         self._watched.clear()
-        for passes, slot in list(self._slots.items()):
-            self._messages[slot] = self._begin(passes)
-        self._mailbox.write(self._messages)
+        for core, slot in list(self._slots.items()):
+            self._messages[slot] = self._begin(core)
+        self._file.write(self._messages)
 
-    def _begin(self, passes: "Passes") -> dict[str, Any]:
-        loader, is_inside = self._workers.loader, passes in self._inside
+    def _begin(self, core: Core) -> dict[str, Any]:
+        consumer = self._workers.consumer._replace(trainer=_callers.find_trainer())
+        is_inside = core in self._inside
         is_counted = is_inside and self._workers.makes_passes
         # Workers may read a dataset that is not inside. Each choice of an epoch serves that once.
-        topic = _reports.new_topic() if is_counted else passes.choice or 0
+        topic = _reports.new_topic() if is_counted else core.cursor.choice or 0
         message: dict[str, Any] = {
             "is_counted": is_counted,
             "is_epoch_known": is_counted or bool(topic and not _reports.own().about(topic)),
             "topic": topic,
-            "seed": loader.seed,
-            "batch_size": loader.batch_size,
+            "seed": consumer.seed,
+            "batch_size": consumer.batch_size,
         }
         # An exception cannot leave a fork hook, so the workers raise it.
         try:
-            message["job"] = passes.job()
+            message["job"] = core.job()
             if is_inside:
                 # The rank's membership keeps the pool while workers come and go.
-                passes.source.shards.join(message["job"])
-            message["ranks"] = passes.ranks(loader, is_reading=True)
-            message["settings"] = vars(passes.settings_under(loader, is_reading=True))
+                core.selected.shards.join(message["job"])
+            message["ranks"] = core.ranks(consumer, is_reading=True)
+            message["settings"] = vars(core.settings_under(consumer, is_reading=True))
             if is_counted:
-                self._watched.append(watched := _Watched(reading := passes.open(loader)))
-                reading.later_rounds = functools.partial(
-                    _rounds, topic, reading.tally, loader.batch_size
+                self._watched.append(watched := _Watched(active := begin_in_rank(core, consumer)))
+                active.later_rounds = functools.partial(
+                    _rounds, topic, active.tally, consumer.batch_size
                 )
-                passes.watch(watched, reading)
-                message["place"] = reading.start
+                core.cursor.open[watched] = active
+                message["start"] = active.start
             else:
-                message["place"] = passes.upcoming.place(passes.order(loader, is_reading=True))
+                message["start"] = core.cursor.next_pass.resume_point(
+                    core.order(consumer, is_reading=True)
+                )
         except errors.ShmStreamError as error:
             message["error"] = type(error).__name__, str(error)
         return message
@@ -208,7 +155,7 @@ def _find_datasets(dataset: object) -> list[Any]:
             continue
         seen.add(id(item))
         parts: Any = getattr(item, "__dict__", None) if isinstance(item, Dataset) else item
-        if parts is not item and parts and id(parts.get("_passes")) in live:
+        if parts is not item and parts and id(parts.get("_core")) in live:
             found.append(item)
         if isinstance(parts, dict | list | tuple) and len(queue) + len(parts) <= _SEARCH_LIMIT:
             queue += parts.values() if isinstance(parts, dict) else parts
@@ -218,32 +165,44 @@ def _find_datasets(dataset: object) -> list[Any]:
 _forking = threading.local()
 
 
-def _failed() -> Ticket:
+def _failed() -> Instructions:
     """Python only prints what a fork hook raises. A worker would then go on as if all were well."""
-    return Ticket(f"the rank could not hand its pass to this worker:\n\n{traceback.format_exc()}")
+    return Instructions(
+        f"the rank could not hand its pass to this worker:\n\n{traceback.format_exc()}"
+    )
 
 
 def _before_fork() -> None:
-    _forking.tickets = None
+    _forking.instructions = None
     try:
-        if LIVE and (handover := _dataloader.Workers.attached(_Handover)) is not None:
-            _forking.tickets = [(passes, handover.ticket_for(passes)) for passes in list(LIVE)]
+        if LIVE and (handover := _torch.Workers.attached(_Handover)) is not None:
+            _forking.instructions = [(core, handover.instructions_for(core)) for core in list(LIVE)]
     except BaseException:
-        _forking.tickets = [(passes, _failed()) for passes in list(LIVE)]
+        _forking.instructions = [(core, _failed()) for core in list(LIVE)]
 
 
 def _after_fork_in_parent() -> None:
-    _forking.tickets = None
+    _forking.instructions = None
 
 
 def _after_fork_in_child() -> None:
-    for passes, ticket in _forking.tickets or ():
+    for core, instructions in _forking.instructions or ():
         try:
-            passes.start_afresh(ticket)
+            core.enter_process(instructions)
         except BaseException:
-            passes.hold(_failed())
+            core.instructions = _failed()
 
 
+def _reduce(core: Core) -> tuple[Any, ...]:
+    """Workers that are not forked get their instructions in the pickle of their dataset."""
+    is_spawning = multiprocessing.context.get_spawning_popen() is not None
+    handover = _torch.Workers.attached(_Handover) if is_spawning else None
+    # A copy that a worker makes stays on that worker's pass.
+    instructions = handover.instructions_for(core) if handover else core.instructions
+    return object.__new__, (Core,), vars(core) | {"instructions": instructions, "loader_pass": None}
+
+
+copyreg.pickle(Core, _reduce)
 os.register_at_fork(
     before=_before_fork,
     after_in_parent=_after_fork_in_parent,

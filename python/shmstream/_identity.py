@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 
-from shmstream import _accelerate, _cpus, _launchers
+from shmstream import _cpus, _launchers
 from shmstream._arguments import integer, shown
 from shmstream._launchers import Job
 from shmstream.errors import ConfigError
@@ -59,17 +59,24 @@ class Identity(NamedTuple):
             identity._check_replication(explicit[1])
         return identity
 
-    def ranks(self, is_reading: bool) -> Ranks:
+    def ranks(self, is_reading: bool, merged: int | None) -> Ranks:
         """From the arguments, else the process group, else the launcher's variables."""
-        ranks = self._find_ranks(is_reading)
+        ranks = self._find_ranks(is_reading) if merged is None else self._for_all_ranks(merged)
         if not is_reading:
             return ranks
         cpus = _cpus.find_share(ranks.local_ranks, ranks.everyone).cpus
         return ranks._replace(cpus=cpus, threads=_cpus.chosen_threads())
 
+    def _for_all_ranks(self, merged: int) -> Ranks:
+        """Of a rank that reads that many batches for each step, and hands them out."""
+        if self.explicit not in (None, (0, 1)) or self.replication > 1:
+            raise ConfigError(
+                "Accelerate splits this dataset among the ranks itself: remove rank= and "
+                "world_size=, process_group= and replication="
+            )
+        return Ranks(0, 1, 1, 1, merged)
+
     def _find_ranks(self, is_reading: bool) -> Ranks:
-        if merged := _accelerate.batches_per_step(self.explicit, self.replication):
-            return Ranks(0, 1, 1, 1, merged)
         group = _from_group()
         rank, size = self.explicit or group or _launchers.find_rank(is_reading)[:2]
         everyone = group[1] if group and self.members else size

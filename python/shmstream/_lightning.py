@@ -7,10 +7,10 @@ dataset the epoch, and keeps its own count of an epoch's batches even if their s
 import sys
 from typing import Any
 
-from shmstream._dataloader import caller
+from shmstream._next_pass import NextPass
 from shmstream._order import Order
 from shmstream._position import Position
-from shmstream._upcoming import Upcoming
+from shmstream._stack import caller
 from shmstream.errors import CheckpointError
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -96,13 +96,13 @@ class Fit:
             vars(loop)[_RESTORED] = states
             loop._combined_loader._load_state_dicts(states)
 
-    def adopt(self, upcoming: Upcoming, order: Order, has_trained: bool) -> Upcoming:
+    def adopt(self, next_pass: NextPass, order: Order, has_trained: bool) -> NextPass:
         """Where a dataset that has no state of its own must go on."""
         is_restarting = self._unrestored or (
             self._loop.epoch_loop._loaded_from_state_dict and not self._is_in_epoch
         )
-        if upcoming.is_resuming or upcoming.skips or (has_trained and not is_restarting):
-            return upcoming
+        if next_pass.is_resuming or next_pass.skips or (has_trained and not is_restarting):
+            return next_pass
         epochs, batches = self._counts("epoch_progress")["current"], self._counts(_BATCHES)
         epoch = max(epochs["processed"], epochs["started"] * batches["is_last_batch"])
         steps = (
@@ -119,15 +119,15 @@ class Fit:
                 f"checkpoint with the same global batch size, call dataset.set_epoch({epoch}) "
                 f"and dataset.skip({steps * order.layout.stride})."
             )
-        if upcoming.is_chosen or not epoch:
-            return upcoming
-        return upcoming._replace(epoch=epoch + (0 if has_trained else upcoming.epoch))
+        if next_pass.is_chosen or not epoch:
+            return next_pass
+        return next_pass._replace(epoch=epoch + (0 if has_trained else next_pass.epoch))
 
-    def align(self, upcoming: Upcoming, order: Order, at: Position) -> None:
+    def align(self, next_pass: NextPass, order: Order, at: Position) -> None:
         """Makes the trainer's count of this epoch's steps fit the place that is resumed."""
         loop, batches = self._loop, self._counts(_BATCHES)
         if (
-            not (upcoming.is_resuming and batches["total"]["processed"])
+            not (next_pass.is_resuming and batches["total"]["processed"])
             or order.settings.is_endless
         ):
             return

@@ -6,7 +6,7 @@ from typing import Any, Self, TypedDict, final, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstream._arrangement import Request
+from shmstream._column_options import Request
 from shmstream._plan import Plan
 from shmstream._services import Address
 from shmstream._shards import Shards

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shmstream import _arguments, _peers, _settings, _weights
-from shmstream._arrangement import Arrangement, type_name
 from shmstream._bad_samples import Limit
+from shmstream._column_options import ColumnOptions, type_name
 from shmstream._files import Files
 from shmstream._identity import Identity
+from shmstream._selection import SelectedSamples
 from shmstream._settings import Settings
 from shmstream._shards import Shards
-from shmstream._source import Source
 from shmstream.errors import ConfigError
 from shmstream.lengths import find_lengths
 from shmstream.stream import Stream, StreamDefaults, streams_of
@@ -21,7 +21,7 @@ class Contents(NamedTuple):
     """All that sets a dataset, a subset or a mixture apart, other than its Python code."""
 
     streams: tuple[Stream, ...]
-    source: Source
+    selected: SelectedSamples
     settings: Settings
     identity: Identity
     limits: list[Limit]
@@ -40,7 +40,7 @@ def open_contents(
     epoch_size = _weights.parse_epoch_size(given["epoch_size"])
     identity = Identity.of(*values("rank", "world_size", "process_group", "replication", "job_id"))
     limit = _arguments.integer("max_bad_samples", given["max_bad_samples"], 0, _weights.ENDLESS)
-    arrangement = Arrangement.of(
+    column_options = ColumnOptions.of(
         *values("ragged", "dtypes", "pack", "max_tokens", "length_column", "images")
     )
     tokens = _peers.tokens(given["item_loader"]) or TokensLoader()
@@ -63,7 +63,7 @@ def open_contents(
         bool(given["sample_info"]),
         _arguments.byte_count("shm_limit", given["shm_limit"], 0),
         given["cache_limit"],
-        arrangement,
+        column_options,
         streams[0]._structure,
         keeps_encoded=keeps_encoded or not given["decode"],
     )
@@ -79,13 +79,13 @@ def open_contents(
                 "max_bad_samples and an override of get_item or __getitem__: use a transform"
             )
         lengths = [find_lengths(shards, n, grouping.column) for n in range(len(streams))]
-    source = Source(shards, [[] for _ in streams], lengths)
-    counts = _weights.count_samples(streams, source.names, source.item_counts, epoch_size)
+    selected = SelectedSamples(shards, [[] for _ in streams], lengths)
+    counts = _weights.count_samples(streams, selected.names, selected.item_counts, epoch_size)
     settings = Settings(
         **stated,
-        is_batched=arrangement.max_tokens is not None,
+        is_batched=column_options.max_tokens is not None,
         counts=_peers.subsampled(counts, given["subsample"]),
     )
     for stream in streams:
         stream._freeze()
-    return Contents(tuple(streams), source, settings, identity, [Limit(0, limit)])
+    return Contents(tuple(streams), selected, settings, identity, [Limit(0, limit)])

@@ -8,8 +8,8 @@ from shmstream._arguments import MAX_LANES
 from shmstream._identity import Ranks
 from shmstream._plan import OrderPlan, StreamPlan
 from shmstream._position import Position
+from shmstream._selection import SelectedSamples
 from shmstream._settings import Settings
-from shmstream._source import Source
 from shmstream._weights import apportion
 from shmstream.errors import CheckpointError, ConfigError
 
@@ -45,8 +45,8 @@ class Layout(NamedTuple):
 class Order:
     """The order under one layout."""
 
-    def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
-        self.source = source
+    def __init__(self, selected: SelectedSamples, settings: Settings, layout: Layout) -> None:
+        self.selected = selected
         self.settings = settings
         self.layout = layout
 
@@ -54,7 +54,7 @@ class Order:
     def depends_on_epoch(self) -> bool:
         settings = self.settings
         is_whole = (
-            settings.counts == self.source.item_counts and settings.batching_method == "random"
+            settings.counts == self.selected.item_counts and settings.batching_method == "random"
         )
         return settings.shuffle or not (is_whole or settings.sampling_method == "fixed")
 
@@ -105,7 +105,7 @@ class Order:
 
     def plan(self, at: Position, salts: Sequence[int]) -> OrderPlan:
         streams = []
-        for n, (selection, weight) in enumerate(zip(self.source.items, at.weights, strict=True)):
+        for n, (selection, weight) in enumerate(zip(self.selected.items, at.weights, strict=True)):
             round_len = self._round_len(at, n)
             rounds, offset = divmod(at.draws[n], round_len)
             shapes = at.shapes[n], at.later_shapes[n]
@@ -136,7 +136,7 @@ class Order:
         is_fixed = self.settings.sampling_method == "fixed"
         draws = [epoch * count for count in counts] if is_fixed else _draws_at(after, times)
         start = self._schedule(after, draws, counts)._replace(epoch=epoch)
-        for name, count, weight in zip(self.source.names, counts, start.weights, strict=True):
+        for name, count, weight in zip(self.selected.names, counts, start.weights, strict=True):
             if count and not weight:
                 raise ConfigError(
                     f"with batching_method={start.batching!r}, {name} would never be read: its "
@@ -152,9 +152,9 @@ class Order:
         shuffle = "global" if settings.shuffle_algo == "naive" else "windows"
         how, total = shuffle if after.is_shuffled else "off", sum(counts)
         windows = [
-            settings.shuffle_block_size or self.source.block_size(n) for n in range(len(counts))
+            settings.shuffle_block_size or self.selected.block_size(n) for n in range(len(counts))
         ]
-        streams = zip(self.source.items, windows, counts, strict=True)
+        streams = zip(self.selected.items, windows, counts, strict=True)
         new = after._replace(
             earlier=0,
             offset=0,
@@ -177,7 +177,7 @@ class Order:
 
     def _shape(self, old: Position, new: Position, stream: int) -> list[int]:
         """A cycle that has begun keeps its shape, or it would repeat samples."""
-        size, round_len = self.source.item_counts[stream] or 1, self._round_len(new, stream)
+        size, round_len = self.selected.item_counts[stream] or 1, self._round_len(new, stream)
 
         def cycle_start(draw: int) -> int:
             return draw - draw % round_len % size
@@ -189,7 +189,7 @@ class Order:
         return (old.shapes if is_same_cycle else old.later_shapes)[stream]
 
     def _round_len(self, at: Position, stream: int) -> int:
-        return (at.counts if at.is_fixed else self.source.item_counts)[stream] or 1
+        return (at.counts if at.is_fixed else self.selected.item_counts)[stream] or 1
 
     def _keeps_batches(self, at: Position) -> bool:
         """Whether the rest of the schedule, cut into today's batches, suits the batching method."""

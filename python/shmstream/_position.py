@@ -69,7 +69,7 @@ class Position(NamedTuple):
         return self._replace(offset=min(self.offset + positions, self.length))
 
 
-class Within(NamedTuple):
+class ReaderOffset(NamedTuple):
     """How far one reader is beyond a position: a worker, or a rank in the middle of a batch.
 
     It is the same on every rank.
@@ -85,8 +85,8 @@ class Within(NamedTuple):
     samples: int
 
 
-class Place(NamedTuple):
+class ResumePoint(NamedTuple):
     position: Position
-    within: Within | None = None
+    reader_offset: ReaderOffset | None = None
     # Whether the pass that follows is the next epoch's.
     is_epoch_over: bool = False

@@ -7,7 +7,7 @@ import secrets
 import struct
 from typing import NamedTuple
 
-from shmstream._mailbox import Mailbox
+from shmstream._memory_file import MemoryFile
 
 _FORMAT = struct.Struct("qqq")
 
@@ -24,7 +24,7 @@ def new_topic() -> int:
     return secrets.randbits(63)
 
 
-def send(log: Mailbox, topic: int, report: Report) -> None:
+def send(log: MemoryFile, topic: int, report: Report) -> None:
     log.append(_FORMAT.pack(topic, *report))
 
 
@@ -32,7 +32,7 @@ class Reports:
     """The rank's side."""
 
     def __init__(self) -> None:
-        self.log = Mailbox()
+        self.log = MemoryFile()
         self._read_bytes = 0
         self._by_topic: dict[int, set[Report]] = collections.defaultdict(set)
 

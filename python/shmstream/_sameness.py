@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from shmstream import _references
-from shmstream.dataset import StreamingDataset
+from shmstream._stored_counts import StoredCounts
 from shmstream.errors import ConfigError, ShmStreamError
 
 _MAX_DEPTH = 100
@@ -93,15 +93,15 @@ def likeness(value: Any) -> str:
     return _Digest(None).of(value).hex()
 
 
-def stored_data(dataset: StreamingDataset) -> list[Any]:
+def stored_data(dataset: StoredCounts) -> list[Any]:
     """Plain data that differs if the dataset's files or its choice among them do."""
-    source = dataset._passes.source
+    source = dataset._core.selected
     shards = source.shards
     # A fingerprint only samples the content. A stamp has the sizes and times of all files, or the
     # hash and the time of the index.
     stamps = [stamp[:2] for stamp in shards.reader.stamps]
     files = [(w.files.format, w.files.block_size, w.files.dtype) for w in shards.locations]
-    widened = sorted(shards.arrangement.dtypes.items())
+    widened = sorted(shards.column_options.dtypes.items())
     options = [shards.columns, shards.keeps_encoded, shards.sample_info, widened]
     return [source.fingerprints, stamps, files, options]
 
@@ -167,8 +167,8 @@ class _Digest:
         """The values that it is made of. `name` is how code refers to it, if that is known."""
         if isinstance(value, _CODE):
             return self._code_parts(value, name)
-        if isinstance(value, StreamingDataset):
-            if value._runs_python_per_sample() or value._passes.source.shards.arrangement.images:
+        if isinstance(value, StoredCounts):
+            if value._runs_python_per_sample() or value._core.selected.shards.column_options.images:
                 self._doubt("a dataset that transforms its samples")
             return stored_data(value)
         if isinstance(value, os.PathLike):

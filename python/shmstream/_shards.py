@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from shmstream import _codecs, _collate, _native, _progress
-from shmstream._arrangement import PLAIN, Arrangement, Request
+from shmstream._column_options import PLAIN, ColumnOptions, Request
 from shmstream._launchers import Job
 from shmstream._location import Location
 from shmstream._structure import Structure
@@ -29,7 +29,7 @@ class Shards:
     sample_info: bool
     shm_limit: int | None
     cache_limit: int | None
-    arrangement: Arrangement
+    column_options: ColumnOptions
     structure: Structure | None = None
     # Which version of each stream was found first. Copies hold to that one.
     stamps: list[Any] | None = None
@@ -90,19 +90,21 @@ class Shards:
             self.structure = self.structure or Structure.common(found)
             self._cut_blocks({is_cut for _, is_cut in streams})
         self.varying_columns = {name for name, _, varies in stored if varies}
-        self.request = self.arrangement.resolve(self.columns, self.structure, stored)
+        self.request = self.column_options.resolve(self.columns, self.structure, stored)
         return self.request
 
     def _cut_blocks(self, are_cut: set[bool]) -> None:
         """Gives `TokensLoader` its meaning for documents."""
-        size, arrangement = self.locations[0].files.block_size, self.arrangement
-        if size is None or are_cut == {True} or arrangement.gives_blocks:
+        size, column_options = self.locations[0].files.block_size, self.column_options
+        if size is None or are_cut == {True} or column_options.gives_blocks:
             return
-        if True in are_cut or arrangement.pack or arrangement.max_tokens:
+        if True in are_cut or column_options.pack or column_options.max_tokens:
             raise ConfigError(
                 "on documents, TokensLoader does not go with token files, pack or max_tokens"
             )
-        self.arrangement = dataclasses.replace(arrangement, pack=Pack(size), gives_blocks=True)
+        self.column_options = dataclasses.replace(
+            column_options, pack=Pack(size), gives_blocks=True
+        )
 
     @functools.cached_property
     def restore_sample(self) -> Callable[[Any], Any] | None:
@@ -113,9 +115,9 @@ class Shards:
         return self._restorer(is_batch=True)
 
     def _restorer(self, is_batch: bool) -> Callable[[Any], Any] | None:
-        stays_flat = self.arrangement.pack is not None
+        stays_flat = self.column_options.pack is not None
         restore = self.structure.restorer(is_batch, stays_flat) if self.structure else None
-        if not (self.arrangement.gives_blocks and (grouping := self.request.grouping)):
+        if not (self.column_options.gives_blocks and (grouping := self.request.grouping)):
             return restore
         return lambda row: (restore(row) if restore else row)[grouping.column]
 

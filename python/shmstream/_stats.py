@@ -10,7 +10,7 @@ from typing import TypedDict
 import numpy as np
 
 from shmstream import _native
-from shmstream._reading import Reading
+from shmstream._active_pass import ActivePass
 
 _KEPT_WAITS = 10_000
 # A loop that waits for less of its time than this is fed.
@@ -39,7 +39,7 @@ class Stats(TypedDict):
     limit: str | None
 
 
-class Clock:
+class PassTimer:
     """Of one pass. The loader keeps the public fields itself, which saves a call per batch."""
 
     def __init__(self) -> None:
@@ -53,14 +53,14 @@ class Clock:
         self._has_workers = False
         self._threads = 0
 
-    def note_first(self, reading: Reading | None, received: list[int] | None) -> None:
+    def note_first(self, active: ActivePass | None, received: list[int] | None) -> None:
         """`received` holds the bytes that have come from each worker, if there are any."""
         self.batches, self._cpu_at_first = 1, time.process_time()
         self._first = self.latest = time.perf_counter()
         self._has_workers = received is not None
-        if reading is not None:
-            tally, meter, received = reading.tally, reading.meter, received or [0]
-            self._threads = sum(reading.threads(n, len(received)) for n in range(len(received)))
+        if active is not None:
+            tally, meter, received = active.tally, active.meter, received or [0]
+            self._threads = sum(active.threads(n, len(received)) for n in range(len(received)))
             self._counts = lambda: [
                 tally.samples,
                 *(meter.read() if meter else [sum(received), 0, 0, 0]),

@@ -26,11 +26,11 @@ class View(StreamingDataset):
             )
         if hasattr(self, "transform"):
             whole.transform = self.transform
-        vars(self).update(_whole=whole, num_samples=sum(whole._passes.source.sizes))
+        vars(self).update(_whole=whole, num_samples=sum(whole._core.selected.sizes))
 
     def __getattr__(self, name: str) -> Any:
         # Not a subclass's own, such as a list of labels, which would go by the original ids.
-        is_shared = name in KEYWORDS or name in ("_passes", "_bad_samples")
+        is_shared = name in KEYWORDS or name in ("_core", "_bad_samples")
         if is_shared and "_whole" in vars(self):
             return getattr(self._whole, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -47,7 +47,7 @@ class View(StreamingDataset):
         return same
 
     def get_item(self, sample_id: int, retry: int = 0) -> Any:
-        return self._whole.get_item(self._passes.source.id_at(sample_id))
+        return self._whole.get_item(self._core.selected.id_at(sample_id))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._whole)
@@ -62,7 +62,7 @@ class View(StreamingDataset):
     def state_dict(
         self, num_samples: int | None = None, from_beginning: bool = False
     ) -> dict[str, Any]:
-        if self._has_own("__iter__") and (refusal := self._refusal(num_samples)):
+        if self._has_own("__iter__") and (refusal := self._refusal(self._consumer(), num_samples)):
             return refusal
         return state_of(self._whole, num_samples, from_beginning)
 
@@ -95,7 +95,7 @@ class View(StreamingDataset):
         return self._whole._transform()
 
     def _transformed(self, sample_id: int) -> Any:
-        return self._whole[self._passes.source.id_at(sample_id)]
+        return self._whole[self._core.selected.id_at(sample_id)]
 
     def _samples(self, *arguments: Any) -> Iterator[Any]:
         return self._whole._samples(*arguments)

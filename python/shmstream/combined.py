@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmstream import _arguments, _peers, _subclasses
-from shmstream._arrangement import PLAIN, Request
 from shmstream._bad_samples import Limit
+from shmstream._column_options import PLAIN, Request
+from shmstream._consumer import Consumer
+from shmstream._core import Core
 from shmstream._opening import Contents
-from shmstream._passes import Passes
+from shmstream._selection import SelectedSamples
 from shmstream._settings import Settings
 from shmstream._shards import Shards
-from shmstream._source import Source
 from shmstream._view import View
 from shmstream._weights import apportion, share_out
 from shmstream.dataset import StreamingDataset
@@ -70,7 +71,7 @@ class CombinedStreamingDataset(View):
                 "leave it out, and assign mixture.batching_method"
             )
         settings = dataclasses.replace(
-            datasets[0]._passes.settings,
+            datasets[0]._core.settings,
             shuffle_seed=_arguments.integer("seed", seed, 0, _arguments.MAX_SEED),
             batching_method=method,
             counts=_counts(datasets, weights, iterate_over_all),
@@ -89,28 +90,30 @@ class _Joined(StreamingDataset):
 
     def __init__(self, datasets: list[StreamingDataset], settings: Settings) -> None:
         contents = [dataset._contents() for dataset in datasets]
-        sources = [each.source for each in contents]
+        selections = [each.selected for each in contents]
         self._parts = parts = _Parts([dataset._unwrapped() for dataset in datasets])
-        first = sources[0].shards
+        first = selections[0].shards
         self._are_alike = all(
-            getattr(source.shards, name) == getattr(first, name)
-            for source in sources
+            getattr(selected.shards, name) == getattr(first, name)
+            for selected in selections
             for name in ("columns", "structure", "keeps_encoded")
         )
         if not (is_native := self._is_native()):
             _check_not_grouped(first)
         shards = dataclasses.replace(
             first,
-            locations=[where for source in sources for where in source.shards.locations],
-            stamps=[stamp for source in sources for stamp in source.shards.reader.stamps],
+            locations=[where for selected in selections for where in selected.shards.locations],
+            stamps=[stamp for selected in selections for stamp in selected.shards.reader.stamps],
             columns=first.columns if is_native else [],
-            arrangement=first.arrangement if is_native else PLAIN,
+            column_options=first.column_options if is_native else PLAIN,
             structure=first.structure if is_native else None,
-            allow_unsafe_types=any(source.shards.allow_unsafe_types for source in sources),
+            allow_unsafe_types=any(selected.shards.allow_unsafe_types for selected in selections),
         )
         self._are_alike = is_native
-        narrowings = [steps for source in sources for steps in source.narrowings]
-        source = Source(shards, narrowings, [n for source in sources for n in source.lengths])
+        subset_steps = [steps for selected in selections for steps in selected.subset_steps]
+        selected = SelectedSamples(
+            shards, subset_steps, [n for selected in selections for n in selected.lengths]
+        )
         limits = [
             Limit(start + limit.first_id, limit.samples)
             for start, each in zip(parts.starts, contents, strict=False)
@@ -118,7 +121,7 @@ class _Joined(StreamingDataset):
         ]
         streams = tuple(stream for each in contents for stream in each.streams)
         self.num_samples = parts.starts[-1]
-        self._hold(Contents(streams, source, settings, contents[0].identity, limits))
+        self._hold(Contents(streams, selected, settings, contents[0].identity, limits))
 
     def get_item(self, sample_id: int, retry: int = 0) -> Any:
         if self._bad_samples is None and self._is_native():
@@ -126,11 +129,11 @@ class _Joined(StreamingDataset):
         part = bisect.bisect_right(self._parts.starts, sample_id) - 1
         dataset = self._parts.datasets[part]
         sample = dataset[sample_id - self._parts.starts[part]]
-        images = dataset._passes.source.shards.arrangement.images
+        images = dataset._core.selected.shards.column_options.images
         if images and isinstance(sample, dict) and self._runs_users_code():
             sample = as_tensors(images, sample)
         # The part numbers its samples and streams from 0.
-        if self._passes.source.shards.sample_info and isinstance(sample, dict) and "_id" in sample:
+        if self._core.selected.shards.sample_info and isinstance(sample, dict) and "_id" in sample:
             earlier = sum(len(dataset.streams) for dataset in self._parts.datasets[:part])
             sample |= {"_id": sample_id} | {
                 k: sample[k] + earlier for k in sample.keys() & {"_stream"}
@@ -143,14 +146,14 @@ class _Joined(StreamingDataset):
             if dataset._overrides("set_epoch"):
                 dataset.set_epoch(epoch)
 
-    def _refusal(self, num_samples: int | None) -> dict[str, Any] | None:
+    def _refusal(self, consumer: Consumer, num_samples: int | None) -> dict[str, Any] | None:
         for number, dataset in enumerate(self._parts.datasets):
             if dataset._overrides("state_dict") and dataset._overrides("load_state_dict"):
                 raise UsageError(
                     f"dataset {number} has a state of its own, which a mixture's would leave out: "
                     "use one such dataset with streams="
                 )
-        return super()._refusal(num_samples)
+        return super()._refusal(consumer, num_samples)
 
     def _is_native(self) -> bool:
         """It is asked anew each time, because a part may be assigned a transform or images."""
@@ -163,7 +166,7 @@ class _Joined(StreamingDataset):
 
     def _read(self, *arguments: Any) -> Any:
         if not self._is_native():
-            _check_not_grouped(self._passes.source.shards)
+            _check_not_grouped(self._core.selected.shards)
         return super()._read(*arguments)
 
     def _request(self) -> Request:
@@ -196,12 +199,12 @@ class _Parts:
     def __init__(self, datasets: list[StreamingDataset]) -> None:
         self.datasets = datasets
         self.starts = list(itertools.accumulate((each.num_samples for each in datasets), initial=0))
-        self._images = [each._passes.source.shards.arrangement.images for each in datasets]
+        self._images = [each._core.selected.shards.column_options.images for each in datasets]
 
     def are_plain(self) -> bool:
         """Whether the core can give their samples, as they were when they were mixed."""
         return not any(
-            each._runs_users_code() or each._passes.source.shards.arrangement.images != images
+            each._runs_users_code() or each._core.selected.shards.column_options.images != images
             for each, images in zip(self.datasets, self._images, strict=True)
         )
 
@@ -212,13 +215,13 @@ def _check_alike(datasets: list[StreamingDataset]) -> None:
             "datasets must be a list of at least one StreamingDataset, not "
             f"{_arguments.shown(datasets)}"
         )
-    first = _shared(datasets[0]._passes)
+    first = _shared(datasets[0]._core)
     for number, dataset in enumerate(datasets):
         if dataset._overrides("__iter__"):
             raise ConfigError(f"dataset {number} overrides __iter__, which a mixture would bypass")
-        if dataset._passes.settings.is_endless:
+        if dataset._core.settings.is_endless:
             raise ConfigError(f"dataset {number} is endless: give each one a size")
-        for name, value in _shared(dataset._passes).items():
+        for name, value in _shared(dataset._core).items():
             if value != first[name]:
                 raise ConfigError(
                     f"the datasets need the same {name}, but dataset 0 has "
@@ -227,18 +230,18 @@ def _check_alike(datasets: list[StreamingDataset]) -> None:
                 )
 
 
-def _shared(passes: Passes) -> dict[str, Any]:
-    settings = {name: getattr(passes.settings, name) for name in _SHARED_SETTINGS}
-    options = {name: getattr(passes.source.shards, name) for name in _SHARED_OPTIONS}
-    arrangement = vars(passes.source.shards.arrangement)
-    return settings | options | arrangement | {"ranks and job": tuple(passes.identity)}
+def _shared(core: Core) -> dict[str, Any]:
+    settings = {name: getattr(core.settings, name) for name in _SHARED_SETTINGS}
+    options = {name: getattr(core.selected.shards, name) for name in _SHARED_OPTIONS}
+    column_options = vars(core.selected.shards.column_options)
+    return settings | options | column_options | {"ranks and job": tuple(core.identity)}
 
 
 def _counts(
     datasets: list[StreamingDataset], weights: Sequence[float] | None, iterate_over_all: bool | None
 ) -> list[int]:
     if weights is None:
-        return [count for dataset in datasets for count in dataset._passes.settings.counts]
+        return [count for dataset in datasets for count in dataset._core.settings.counts]
     if iterate_over_all:
         raise ConfigError(
             "with weights, not all of every dataset fits an epoch: omit iterate_over_all"
@@ -246,13 +249,11 @@ def _counts(
     shares = [_arguments.weight("a weight", weight) for weight in weights]
     if len(shares) != len(datasets):
         raise ConfigError(f"there are {len(shares)} weights for {len(datasets)} datasets")
-    sizes = [sum(dataset._passes.settings.counts) for dataset in datasets]
+    sizes = [sum(dataset._core.settings.counts) for dataset in datasets]
     pairs = zip(sizes, shares, strict=True)
     total = min((size * sum(shares) // share for size, share in pairs if share), default=0)
     totals = share_out(total, shares, [f"dataset {number}" for number in range(len(datasets))])
     parts = zip(datasets, totals, strict=True)
     return [
-        count
-        for dataset, each in parts
-        for count in apportion(each, dataset._passes.settings.counts)
+        count for dataset, each in parts for count in apportion(each, dataset._core.settings.counts)
     ]

@@ -6,33 +6,33 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shmstream import (
-    _accelerate,
     _arguments,
+    _beginning,
+    _callers,
     _checkpoint,
     _collate,
-    _dataloader,
+    _handover,  # noqa: F401 (it registers the hooks that tell workers about a pass)
     _iterators,
-    _lightning,
     _native,
     _peers,
+    _seeking,
     _slurm,
     _subclasses,
     _weights,
 )
 from shmstream._arguments import MAX_EPOCH, PathLike
-from shmstream._arrangement import Ragged, Request
 from shmstream._bad_samples import BadSamples, Limit, Replacing
-from shmstream._dataloader import Loader
-from shmstream._delivery import Delivery
-from shmstream._inventory import Inventory
+from shmstream._column_options import Ragged, Request
+from shmstream._consumer import Consumer
+from shmstream._core import Core
 from shmstream._opening import Contents, open_contents
-from shmstream._passes import Passes
 from shmstream._plan import Plan
+from shmstream._stored_counts import StoredCounts
 from shmstream.errors import ConfigError, EndlessError, NoLengthError, UsageError
 from shmstream.images import ImageChoice, as_tensors
 from shmstream.ragged import Pack
@@ -41,6 +41,15 @@ from shmstream.tokens import TokensLoader
 
 OVERRIDABLE = ("__iter__", "__getitem__", "get_item")
 _DECLARE = "If it yields one item for each sample, set iter_is_one_to_one = True in its class"
+
+
+class _Delivery(Protocol):
+    """How the loader gets batches into pinned memory, or onto a device."""
+
+    @property
+    def empty(self) -> Callable[[list[int], str], Any] | None: ...
+
+    def of(self, batches: Iterator[Any]) -> Iterator[Any]: ...
 
 
 class _Setting:
@@ -52,18 +61,18 @@ class _Setting:
     def __get__(self, dataset: "StreamingDataset | None", _owner: type) -> Any:
         if dataset is None:
             return self
-        if not hasattr(dataset, "_passes"):
+        if not hasattr(dataset, "_core"):
             return vars(dataset).get(self._name)
-        return getattr(dataset._passes.settings, self._name)
+        return getattr(dataset._core.settings, self._name)
 
     def __set__(self, dataset: "StreamingDataset", value: Any) -> None:
-        if hasattr(dataset, "_passes"):
-            dataset._passes.change(dataset._passes.settings.changed(**{self._name: value}))
+        if hasattr(dataset, "_core"):
+            dataset._core.change(dataset._core.settings.changed(**{self._name: value}))
         else:
             vars(dataset)[self._name] = value
 
 
-class StreamingDataset(Inventory, IterableDataset[Any]):
+class StreamingDataset(StoredCounts, IterableDataset[Any]):
     """Stored samples as an `IterableDataset` that splits itself among ranks and workers.
 
     Subclasses may override `get_item` or `__getitem__`; every way of reading goes through them.
@@ -233,7 +242,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         vars(self)["_bad_samples"] = None
         needs = self._runs_users_code(), self._reads_by_id(), self._keeps_encoded
         self._hold(open_contents(given, *needs))
-        vars(self)["num_samples"] = sum(self._passes.source.sizes)
+        vars(self)["num_samples"] = sum(self._core.selected.sizes)
         # Here, because such a job hangs before it reads any data.
         if mismatch := _slurm.gpu_mismatch():
             warnings.warn(mismatch, stacklevel=2)
@@ -265,7 +274,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Applies or refuses an argument's name, unless a subclass has its own use for it."""
-        is_argument = name in _FIXED and "_passes" in vars(self) and not hasattr(type(self), name)
+        is_argument = name in _FIXED and "_core" in vars(self) and not hasattr(type(self), name)
         if is_argument and not _subclasses.attributes_of(self).has(name):
             if name != "images":
                 own = _peers.ALIASES.get(name, name)
@@ -277,7 +286,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     def __copy__(self) -> Self:
         """With settings and a place of its own."""
         same = object.__new__(type(self))
-        vars(same).update(vars(self), _passes=copy.copy(self._passes))
+        vars(same).update(vars(self), _core=copy.copy(self._core))
         return same
 
     @property
@@ -288,7 +297,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     @property
     def epoch_size(self) -> float:
         """The number of samples in an epoch, on all ranks together."""
-        return math.inf if self._passes.settings.is_endless else sum(self._passes.settings.counts)
+        return math.inf if self._core.settings.is_endless else sum(self._core.settings.counts)
 
     @property
     def bad_samples(self) -> list[int]:
@@ -298,7 +307,7 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     @property
     def next_epoch(self) -> int:
         """The epoch of the next pass."""
-        return self._passes.upcoming.epoch
+        return self._core.cursor.next_pass.epoch
 
     @next_epoch.setter
     def next_epoch(self, epoch: int) -> None:
@@ -306,7 +315,9 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. Without this, each pass is the next epoch."""
-        self._passes.set_epoch(_arguments.integer("epoch", epoch, 0, MAX_EPOCH))
+        _seeking.set_epoch(
+            self._core, _arguments.integer("epoch", epoch, 0, MAX_EPOCH), self._consumer()
+        )
 
     def state_dict(
         self, num_samples: int | None = None, from_beginning: bool = False
@@ -317,23 +328,22 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
             num_samples: What all ranks together have taken, if the caller counts that itself.
             from_beginning: Whether that count began with the epoch, and not with this pass.
         """
-        if refusal := self._refusal(num_samples):
+        consumer = self._consumer()
+        if refusal := self._refusal(consumer, num_samples):
             return refusal
         if num_samples is None:
-            place = self._passes.place(_dataloader.own_loader(self._passes))
-        else:
-            num_samples = _arguments.integer("num_samples", num_samples, 0, _weights.ENDLESS)
-            place = self._passes.place_after(num_samples, from_beginning)
-        return _checkpoint.encode(place, self._passes.source)
+            return _seeking.save(self._core, consumer)
+        num_samples = _arguments.integer("num_samples", num_samples, 0, _weights.ENDLESS)
+        return _seeking.save_after(self._core, num_samples, from_beginning)
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next pass go on from that state, on any ranks, workers and batch size."""
-        self._passes.load(obj)
+        _seeking.load(self._core, obj, self._consumer())
 
     def skip(self, num_samples: int) -> Self:
         """Makes the next pass start this many samples later, of all ranks together. Reads none."""
-        self._passes.skip(
-            samples=_arguments.integer("num_samples", num_samples, 0, _weights.ENDLESS)
+        _seeking.skip(
+            self._core, samples=_arguments.integer("num_samples", num_samples, 0, _weights.ENDLESS)
         )
         return self
 
@@ -349,13 +359,13 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The number of samples that this rank reads in a whole epoch."""
-        if self._passes.settings.is_endless:
+        if self._core.settings.is_endless:
             raise EndlessError("an endless dataset has no length")
         if self._may_change_count() and not self._overrides("__len__"):
             raise NoLengthError(
                 f"the dataset overrides __iter__, so its length is not known. {_DECLARE}."
             )
-        order = self._passes.order(_dataloader.measuring_loader(), is_reading=False)
+        order = self._core.order(self._consumer(), is_reading=False)
         return order.layout.rank_len(order.start_of(0).length, order.layout.ranks.rank)
 
     def __bool__(self) -> bool:
@@ -366,14 +376,14 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
 
         `retry` is MosaicML's, and has no effect.
         """
-        passes, is_padding = self._passes, _iterators.IS_PADDING.get()
-        shards = passes.source.shards
-        if images := shards.arrangement.images:
+        core, is_padding = self._core, _iterators.IS_PADDING.get()
+        shards = core.selected.shards
+        if images := shards.column_options.images:
             key = _iterators.KEY.get() or random.getrandbits(64)
-            sample = passes.joined_reader().get(sample_id, is_padding, key)
+            sample = core.joined_reader().get(sample_id, is_padding, key)
             sample = as_tensors(images, sample) if self._runs_users_code() else sample
         else:
-            sample = passes.joined_reader().get(sample_id, is_padding)
+            sample = core.joined_reader().get(sample_id, is_padding)
         return sample if (restore := shards.restore_sample) is None else restore(sample)
 
     def __getitem__(self, at: Any) -> Any:
@@ -384,43 +394,48 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         return _iterators.by_ids(self._transformed, at, self.num_samples)
 
     def __iter__(self) -> Iterator[Any]:
+        consumer = self._consumer(is_reading=True)
         try:
-            if self._passes.settings.is_batched:
-                return self._batches(None, None, None, None)
-            return self._samples(None)
+            if self._core.settings.is_batched:
+                return self._batches(consumer, None, None, None)
+            return self._samples(consumer)
         except Exception as error:
             # Raising here would kill a persistent worker, or make Lightning hide the message.
-            if get_worker_info() is None and _lightning.training() is None:
+            if get_worker_info() is None and consumer.trainer.fit is None:
                 raise
             return _iterators.Failing(error)
+
+    def _consumer(self, is_reading: bool = False) -> Consumer:
+        """For the public methods, whose callers cannot say who they are."""
+        return _callers.find_consumer(self._core, is_reading)
 
     def _hold(self, contents: Contents) -> None:
         """Makes these the dataset's samples and order, from epoch 0."""
         vars(self).update(
             streams=contents.streams,
-            _passes=Passes(contents.source, contents.settings, contents.identity),
+            _core=Core(contents.selected, contents.settings, contents.identity),
             _bad_samples=BadSamples.allowing(contents.limits),
         )
 
     def _contents(self) -> Contents:
-        passes = self._passes
+        core = self._core
         limits = self._bad_samples.limits if self._bad_samples else [Limit(0, 0)]
-        return Contents(self.streams, passes.source, passes.settings, passes.identity, [*limits])
+        return Contents(self.streams, core.selected, core.settings, core.identity, [*limits])
 
     def _unwrapped(self) -> "StreamingDataset":
         """The dataset that goes by the original ids."""
         return self
 
     def _use_images(self, images: Any) -> None:
-        self._passes.source = self._passes.source.with_images(images)
+        self._core.selected = self._core.selected.with_images(images)
 
     def _assigned(self) -> list[Any]:
         """What can be assigned and is not sent to workers that are already running."""
-        return [vars(self).get("transform"), self._passes.source]
+        return [vars(self).get("transform"), self._core.selected]
 
     @property
     def _has_images(self) -> bool:
-        return bool(self._passes.source.shards.arrangement.images)
+        return bool(self._core.selected.shards.column_options.images)
 
     def _transform(self) -> Any:
         """The argument or the attribute, unless a subclass applies the attribute by itself."""
@@ -442,7 +457,9 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     def _transformed(self, sample_id: int) -> Any:
         sample = self.get_item(sample_id)
         # With `pack`, the transform is one of rows.
-        if (transform := self._transform()) is None or self._passes.source.shards.arrangement.pack:
+        if (
+            transform := self._transform()
+        ) is None or self._core.selected.shards.column_options.pack:
             return sample
         return transform(sample)
 
@@ -461,9 +478,9 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
     def _runs_python_per_sample(self) -> bool:
         return bool(self._bad_samples) or self._runs_users_code()
 
-    def _samples(self, loader: Loader | None) -> Iterator[Any]:
+    def _samples(self, consumer: Consumer) -> Iterator[Any]:
         if not self._reads_by_id():
-            opened = self._read(_native.Reader.read_samples, loader)
+            opened = self._read(_native.Reader.read_samples, consumer)
             samples: Iterator[Any] = opened
             for step in self._steps():
                 samples = _iterators.Mapped(step, samples, opened.last_id)
@@ -474,40 +491,40 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
             plans.append((reader, plan))
             return reader.read_ids(plan)
 
-        fetch, ids = _iterators.fetcher(self.__getitem__), self._read(read_ids, loader)
+        fetch, ids = _iterators.fetcher(self.__getitem__), self._read(read_ids, consumer)
         fetch = _iterators.keyed(fetch, ids.last_key) if self._has_images else fetch
         if self._bad_samples is None:
             return _iterators.Mapped(fetch, ids)
-        replacements, streams = _native.Replacements(*plans[0]), len(self._passes.source.sizes)
+        replacements, streams = _native.Replacements(*plans[0]), len(self._core.selected.sizes)
         return Replacing(self._bad_samples, fetch, ids, replacements, streams)
 
     def _steps(self) -> list[Callable[[Any], Any]]:
         """What Python does to each sample that the core gives."""
-        shards = self._passes.source.shards
+        shards = self._core.selected.shards
         steps = [shards.restore_sample, self._transform()]
-        if (images := shards.arrangement.images) and self._runs_users_code():
+        if (images := shards.column_options.images) and self._runs_users_code():
             steps.insert(0, lambda sample: as_tensors(images, sample))
         return [step for step in steps if step is not None]
 
     def _batches(
         self,
-        loader: Loader | None,
+        consumer: Consumer,
         collate_fn: Callable[[list[Any]], Any] | None,
         depth: int | None,
-        delivery: Delivery | None,
+        delivery: _Delivery | None,
     ) -> Iterator[Any]:
         """This process's batches of the next pass, as the core puts them together.
 
         A `delivery` is only for batches that no Python code touches.
         """
-        drop_last = loader is not None and loader.drop_last
+        drop_last = consumer.drop_last
         if collate_fn is None and self._transform() is None:
             empty = delivery.empty if delivery else None
-            opened = self._read(lambda r, p: r.read_batches(p, drop_last, depth, empty), loader)
+            opened = self._read(lambda r, p: r.read_batches(p, drop_last, depth, empty), consumer)
             batches = delivery.of(opened) if delivery else opened
-            restore = self._passes.source.shards.restore_batch
+            restore = self._core.selected.shards.restore_batch
             return batches if restore is None else map(restore, batches)
-        lists, steps = self._read(_native.Reader.read_lists, loader), self._steps()
+        lists, steps = self._read(_native.Reader.read_lists, consumer), self._steps()
 
         def finish(samples: list[Any]) -> Any:
             for step in steps:
@@ -525,39 +542,34 @@ class StreamingDataset(Inventory, IterableDataset[Any]):
         return _collate.collate(samples, self._request(), self._runs_users_code)
 
     def _request(self) -> Request:
-        return self._passes.source.shards.request
+        return self._core.selected.shards.request
 
-    def _refusal(self, num_samples: int | None) -> dict[str, Any] | None:
-        """If the place is not known, raises, or gives a state that raises when it is loaded."""
-        reading, is_automatic = self._passes.current(), _lightning.is_saving()
-        if reading is None:
+    def _refusal(self, consumer: Consumer, num_samples: int | None) -> dict[str, Any] | None:
+        """If an `__iter__` hides the place, raises, or gives a state that raises when loaded."""
+        if (active := self._core.current()) is None:
             return None
-        if reading.blindness and is_automatic:
-            return _checkpoint.encode_refusal(reading.blindness)
         has_own_state = self._overrides("state_dict") and self._overrides("load_state_dict")
-        is_between_passes = reading.has_loop_ended or not reading.tally.samples
+        is_between_passes = active.has_loop_ended or not active.tally.samples
         if not self._may_change_count() or has_own_state or (is_between_passes and not num_samples):
             return None
         reason = (
             f"the dataset overrides __iter__, which may hold samples back. {_DECLARE}. Otherwise "
             "override state_dict and load_state_dict, to add what it holds"
         )
-        # torchdata asks for states whether or not its user will save them.
-        if is_automatic or _dataloader.is_saving() or get_worker_info():
+        if consumer.trainer.saves_unasked:
             return _checkpoint.encode_refusal(reason)
         raise UsageError(f"the place in this pass is not known, because {reason}")
 
     def _read(
-        self, read: Callable[[_native.Reader, Plan], _native.Pass], loader: Loader | None = None
+        self, read: Callable[[_native.Reader, Plan], _native.Pass], consumer: Consumer
     ) -> _native.Pass:
         """Starts this process's part of the next pass."""
-        passes = self._passes
-        reading = passes.begin(loader)
-        _accelerate.check_not_split_again(reading.order.layout.ranks.world_size)
-        opened = read(passes.source.shards.join(passes.job()), reading.plan(self._has_images))
-        opened.follow(reading.tally, reading.on_due)
-        reading.meter = opened.meter
-        passes.watch(opened, reading)
+        core = self._core
+        active = _beginning.begin(core, consumer)
+        opened = read(core.selected.shards.join(core.job()), active.plan(self._has_images))
+        opened.follow(active.tally, active.on_due)
+        active.meter = opened.meter
+        core.cursor.open[opened] = active
         return opened
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shmstream import _launchers, _lengths, _lengths_file, _native
 from shmstream._arguments import PathLike
-from shmstream._arrangement import PLAIN
+from shmstream._column_options import PLAIN
 from shmstream._directory import Directory
 from shmstream._files import Files
 from shmstream._lengths import Lengths, Record
@@ -50,11 +50,11 @@ def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
     location = shards.locations[stream]
     location = (
         dataclasses.replace(location, files=dataclasses.replace(location.files, block_size=None))
-        if shards.arrangement.gives_blocks
+        if shards.column_options.gives_blocks
         else location
     )
     alone = dataclasses.replace(
-        shards, locations=[location], columns=[column], stamps=None, arrangement=PLAIN
+        shards, locations=[location], columns=[column], stamps=None, column_options=PLAIN
     )
     reader = _alone(alone)
     if sum(size for _, size in record.shard_sizes) <= _MAX_SCANNED_BYTES:

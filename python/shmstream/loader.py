@@ -12,12 +12,21 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.data import DataLoader, default_collate, default_convert
 
-from shmstream import _arguments, _cpus, _dataloader, _handover, _iterators, _lightning, _peers
-from shmstream._dataloader import Call
+from shmstream import (
+    _arguments,
+    _callers,
+    _cpus,
+    _handover,
+    _iterators,
+    _lightning,
+    _peers,
+    _seeking,
+)
+from shmstream._active_pass import ActivePass
+from shmstream._consumer import Call, Consumer, Trainer
 from shmstream._delivery import Delivery
 from shmstream._failed_batches import Uncounted
-from shmstream._reading import Reading
-from shmstream._stats import Clock, Stats
+from shmstream._stats import PassTimer, Stats
 from shmstream._weights import ENDLESS
 from shmstream._workers.pool import Batches, Pool
 from shmstream._workers.worker import Task
@@ -107,15 +116,15 @@ class StreamingDataLoader:
         _no_sampler("batch_sampler", batch_sampler)
         options = {name: options[name] for name in options.keys() - _peers.LOADER_TUNING}
         if batch_size is ...:  # type: ignore[comparison-overlap]
-            batch_size = None if dataset._passes.settings.is_batched else dataset.batch_size or 1
+            batch_size = None if dataset._core.settings.is_batched else dataset.batch_size or 1
         batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
-        dataset._passes.settings.batch_size_under(batch_size)
+        dataset._core.settings.batch_size_under(batch_size)
         self.prefetch_factor = prefetch_factor
         self.batch_transform = batch_transform
         self.device_transform = device_transform
         self.threads = threads
         self.device: Any = device
-        self._clock: Clock | None = None
+        self._timer: PassTimer | None = None
         self._pool: Pool | None = None
         self._pool_was_given: list[Any] = []
         try:
@@ -132,7 +141,7 @@ class StreamingDataLoader:
         except ValueError as error:
             raise ConfigError(str(error)) from error
         self.shuffle = shuffle
-        dataset._passes.loader_shuffles = self._description().shuffles
+        dataset._core.loader_shuffles = self._consumer().shuffles
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, _CHECKS[name](name, value) if name in _CHECKS else value)
@@ -144,17 +153,19 @@ class StreamingDataLoader:
         return DataLoader if is_composer else type(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_pool_was_given": [], "_clock": None}
+        return vars(self) | {"_pool": None, "_pool_was_given": [], "_timer": None}
 
     def stats(self) -> Stats:
         """How fast the latest pass has gone in this process, and which stage limits it."""
-        return (self._clock or Clock()).stats(
-            self._recipe().why_not_native, self.dataset._has_images, len(self.dataset.bad_samples)
+        return (self._timer or PassTimer()).stats(
+            self._recipe(self._consumer()).why_not_native,
+            self.dataset._has_images,
+            len(self.dataset.bad_samples),
         )
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass."""
-        self.dataset.set_epoch(epoch)
+        Call(self._consumer()).run(self.dataset.set_epoch, epoch)
 
     @property
     def sampler(self) -> "_Sampler":
@@ -163,15 +174,15 @@ class StreamingDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the training loop is, as plain data that is the same on every rank."""
-        return _dataloader.calling(Call(self._description()), state_of, self.dataset)
+        return Call(self._consumer()).run(state_of, self.dataset)
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next pass go on from that state, on any ranks, workers and batch size."""
-        _dataloader.calling(Call(self._description()), self.dataset.load_state_dict, obj)
+        Call(self._consumer()).run(self.dataset.load_state_dict, obj)
 
     def skip(self, batches: int) -> Self:
         """Makes the next pass start this many batches later. Reads none."""
-        self.dataset._passes.skip(steps=_arguments.integer("batches", batches, 0, ENDLESS))
+        _seeking.skip(self.dataset._core, steps=_arguments.integer("batches", batches, 0, ENDLESS))
         return self
 
     def __bool__(self) -> bool:
@@ -179,45 +190,49 @@ class StreamingDataLoader:
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
-        return len(self._stock)
+        items, size = Call(self._consumer()).run(len, self.dataset), self.batch_size or 1
+        return items // size if self.drop_last else -(-items // size)
 
     def __iter__(self) -> Iterator[Any]:
         return _Pass(self)
 
-    def _description(self) -> _dataloader.Loader:
+    def _consumer(self) -> Consumer:
         if self.shuffle is False and self.dataset.shuffle:
             raise ConfigError(
                 "the loader has shuffle=False but its dataset has shuffle=True: omit one of them"
             )
         seed = 0 if self.generator is None else self.generator.initial_seed()
-        return _dataloader.Loader(
+        return Consumer(
             self.dataset,
             self.batch_size,
             self.drop_last,
             shuffles=bool(self.shuffle),
             seed=seed,
             threads=self.threads,
+            trainer=_callers.find_trainer(),
         )
 
-    def _recipe(self) -> "_Recipe":
+    def _recipe(self, consumer: Consumer) -> "_Recipe":
         stock = default_convert if self.batch_size is None else default_collate
         is_own = self.collate_fn == self.dataset.collate and not self.dataset._overrides("collate")
         collate_fn = None if self.collate_fn is stock or is_own else self.collate_fn
         transform, generator = self.batch_transform, self.generator
-        return _Recipe(self._description(), collate_fn, transform, self.prefetch_factor, generator)
+        return _Recipe(consumer, collate_fn, transform, self.prefetch_factor, generator)
 
-    def _start(self, begun: list[Reading]) -> tuple[Iterator[Any], list[int] | None]:
+    def _start(
+        self, consumer: Consumer, begun: list[ActivePass]
+    ) -> tuple[Iterator[Any], list[int] | None]:
         """The batches, and the count of the bytes that workers send."""
-        recipe, received = self._recipe(), None
+        recipe, received = self._recipe(consumer), None
         batches: Iterator[Any]
         if recipe.why_not_native is None and not recipe.batch_transform:
             delivery = Delivery.choose(self.pin_memory, self.device)
-            batches = self.dataset._batches(recipe.loader, None, self.prefetch_factor, delivery)
+            batches = self.dataset._batches(recipe.consumer, None, self.prefetch_factor, delivery)
             if delivery is None and not self.device_transform:
                 return batches, None
         else:
             if self.num_workers:
-                batches = self._start_workers(recipe._replace(depth=None, generator=None))
+                batches = self._start_workers(recipe)
                 received = batches.received
             else:
                 batches = recipe.batches()
@@ -229,11 +244,15 @@ class StreamingDataLoader:
         return Uncounted(batches, begun), received
 
     def _start_workers(self, recipe: "_Recipe") -> Batches:
-        loader, pool = recipe.loader._replace(workers=self.num_workers), self._pool
+        # What belongs to this process stays here.
+        recipe = recipe._replace(
+            consumer=recipe.consumer._replace(trainer=Trainer()), depth=None, generator=None
+        )
+        consumer, pool = recipe.consumer._replace(workers=self.num_workers), self._pool
         depth = min(self.prefetch_factor or _WORKER_DEPTH, _MAX_WORKER_DEPTH)
         init, context = self.worker_init_fn, self.multiprocessing_context
         given = [
-            *loader,
+            *consumer[:-1],
             *recipe[1:],
             depth,
             init,
@@ -244,9 +263,9 @@ class StreamingDataLoader:
         if pool is not None and not _handover.are_same(self._pool_was_given, given):
             pool.stop()
         if pool is None or not pool.is_usable:
-            seed = hash(tuple(self.dataset._passes.source.salts(loader.seed)))
+            seed = hash(tuple(self.dataset._core.selected.salts(consumer.seed)))
             task = Task(self.dataset, recipe.batches, self.num_workers, depth, init, seed)
-            pool = Pool(loader, task, context or multiprocessing.get_context(), self.timeout)
+            pool = Pool(consumer, task, context or multiprocessing.get_context(), self.timeout)
             self._pool, self._pool_was_given = (
                 (pool, given) if self.persistent_workers else (None, [])
             )
@@ -288,7 +307,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 class _Recipe(NamedTuple):
     """How a rank, or each of its workers, makes batches."""
 
-    loader: _dataloader.Loader
+    consumer: Consumer
     collate_fn: Callable[[Any], Any] | None
     batch_transform: Callable[[Any], Any] | None
     depth: int | None
@@ -296,8 +315,8 @@ class _Recipe(NamedTuple):
 
     @property
     def why_not_native(self) -> str | None:
-        dataset = self.loader.dataset
-        if self.loader.batch_size is None and not dataset._passes.settings.is_batched:
+        dataset = self.consumer.dataset
+        if self.consumer.batch_size is None and not dataset._core.settings.is_batched:
             return "batch_size is None"
         if self.collate_fn is not None:
             return "the loader has a collate_fn"
@@ -316,22 +335,22 @@ class _Recipe(NamedTuple):
         return batches if transform is None else _iterators.Mapped(transform, batches)
 
     def _collated(self) -> Iterator[Any]:
-        dataset: StreamingDataset = self.loader.dataset
-        size, is_batched = self.loader.batch_size, dataset._passes.settings.is_batched
+        dataset: StreamingDataset = self.consumer.dataset
+        size, is_batched = self.consumer.batch_size, dataset._core.settings.is_batched
         if self.why_not_native is None or (is_batched and not dataset._overrides("__iter__")):
-            return dataset._batches(self.loader, self.collate_fn, self.depth, None)
+            return dataset._batches(self.consumer, self.collate_fn, self.depth, None)
         if torch.utils.data.get_worker_info() is None:
             # As DataLoader does, so that a random transform gives the same batches under both.
             torch.empty((), dtype=torch.int64).random_(generator=self.generator)
         if dataset._overrides("__iter__"):
-            items = _dataloader.calling(Call(self.loader), iter, dataset)
+            items = Call(self.consumer).run(iter, dataset)
         else:
-            items = dataset._samples(self.loader)
-        lists = items if size is None else _iterators.chunked(items, size, self.loader.drop_last)
+            items = dataset._samples(self.consumer)
+        lists = items if size is None else _iterators.chunked(items, size, self.consumer.drop_last)
         if dataset._overrides("__iter__"):
             # It may begin a pass of the dataset in any batch.
-            calls = (Call(self.loader, number) for number in itertools.count())
-            lists = map(_dataloader.calling, calls, itertools.repeat(next), itertools.repeat(lists))
+            calls = (Call(self.consumer, number) for number in itertools.count())
+            lists = map(Call.run, calls, itertools.repeat(next), itertools.repeat(lists))
         collate_fn = self.collate_fn or (default_convert if size is None else dataset._collated)
         return _iterators.Mapped(collate_fn, lists)
 
@@ -344,21 +363,22 @@ class _Sampler:
         # Lightning's numbers are not the data's: they also count epochs that were cut short.
         if (fit := _lightning.starting_epoch()) is not None:
             fit.restore_loaders()
-            passes = self._loader.dataset._passes
-            order = passes.order(self._loader._description(), is_reading=True)
-            fit.align(passes.upcoming, order, passes.upcoming.place(order).position)
+            core = self._loader.dataset._core
+            order = core.order(self._loader._consumer(), is_reading=True)
+            next_pass = core.cursor.next_pass
+            fit.align(next_pass, order, next_pass.resume_point(order).position)
         elif not _lightning.is_evaluating():
             self._loader.set_epoch(epoch)
 
 
 class _Pass:
-    _clock: Clock
+    _timer: PassTimer
 
     def __init__(self, loader: StreamingDataLoader) -> None:
         self._loader = loader
         self._batches: Iterator[Any] | None = None
         # Until it has been asked for a second batch.
-        self._look: Reading | None = None
+        self._look: ActivePass | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -373,32 +393,32 @@ class _Pass:
             self._look.count()
             self._look.look = None
             self._look = None
-        clock, asked = self._clock, time.perf_counter()
+        timer, asked = self._timer, time.perf_counter()
         try:
             batch = next(self._batches)
         except StopIteration:
-            clock.note_end()
-            self._loader.dataset._passes.end_loop()
+            timer.note_end()
+            self._loader.dataset._core.cursor.end_loop()
             raise
-        clock.latest = time.perf_counter()
-        clock.waits.append(wait := clock.latest - asked)
-        clock.waited += wait
-        clock.batches += 1
+        timer.latest = time.perf_counter()
+        timer.waits.append(wait := timer.latest - asked)
+        timer.waited += wait
+        timer.batches += 1
         return batch
 
     def _first(self) -> Any:
-        if (fit := _lightning.training()) is not None:
+        loader, consumer = self._loader, self._loader._consumer()
+        if (fit := consumer.trainer.fit) is not None:
             fit.restore_loaders()
             if fit.is_epoch_spent:
                 raise StopIteration
-        loader = self._loader
-        self._clock = loader._clock = Clock()
-        with loader.dataset._passes.first_batch_of(loader._description()) as begun:
-            self._batches, received = loader._start(begun)
+        self._timer = loader._timer = PassTimer()
+        with loader.dataset._core.cursor.making_first_batch(consumer) as begun:
+            self._batches, received = loader._start(consumer, begun)
             try:
                 return next(self._batches)
             # Also if it fails, because the loop may catch that and go on.
             finally:
-                self._clock.note_first(begun[-1] if begun else None, received)
+                self._timer.note_first(begun[-1] if begun else None, received)
                 if begun:
                     self._look, begun[-1].look = begun[-1], weakref.ref(self)

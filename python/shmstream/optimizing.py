@@ -158,7 +158,7 @@ def _indexed(inputs: Any) -> tuple[Any, int]:
 
 def _setting_of_passes(dataset: StreamingDataset) -> str | None:
     """One that changes what a pass gives, but not what an id does."""
-    source, settings = dataset._passes.source, dataset._passes.settings
+    source, settings = dataset._core.selected, dataset._core.settings
     if source.shards.request.grouping is not None:
         return "its pack, max_tokens or TokensLoader"
     if list(settings.counts) != list(source.sizes):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shmstream import _arguments
-from shmstream._source import Narrowing
+from shmstream._selection import SubsetStep
 from shmstream._view import View
 from shmstream._weights import ENDLESS, apportion
 from shmstream.dataset import StreamingDataset
@@ -43,19 +43,21 @@ def train_test_split(
         )
     seed = _arguments.integer("seed", seed, 0, _arguments.MAX_SEED)
 
-    def narrowing(size: int, part: int) -> Narrowing:
+    def subset_step(size: int, part: int) -> SubsetStep:
         sizes = apportion(size, [*fractions, rest])
         if shuffle:
-            return Narrowing("part", (seed, sizes, part))
-        return Narrowing("strided", (sum(sizes[:part]), sum(sizes[: part + 1]), 1))
+            return SubsetStep("part", (seed, sizes, part))
+        return SubsetStep("strided", (sum(sizes[:part]), sum(sizes[: part + 1]), 1))
 
-    sizes = streaming_dataset._passes.source.sizes
+    sizes = streaming_dataset._core.selected.sizes
     parts = range(len(fractions))
-    return [Subset(streaming_dataset, [narrowing(size, part) for size in sizes]) for part in parts]
+    return [
+        Subset(streaming_dataset, [subset_step(size, part) for size in sizes]) for part in parts
+    ]
 
 
 def select(dataset: StreamingDataset, ids: Any) -> StreamingDataset:
-    bounds = list(itertools.accumulate(dataset._passes.source.sizes, initial=0))
+    bounds = list(itertools.accumulate(dataset._core.selected.sizes, initial=0))
     if isinstance(ids, slice):
         ids = range(*ids.indices(bounds[-1]))
     if isinstance(ids, range) and ids and ids.step > 0 and 0 <= ids[0] <= ids[-1] < bounds[-1]:
@@ -72,25 +74,25 @@ def select(dataset: StreamingDataset, ids: Any) -> StreamingDataset:
     places = (
         ids[(ids >= start) & (ids < end)] - start for start, end in itertools.pairwise(bounds)
     )
-    return Subset(dataset, [Narrowing("listed", (each.astype(np.uint64),)) for each in places])
+    return Subset(dataset, [SubsetStep("listed", (each.astype(np.uint64),)) for each in places])
 
 
-def _strided(ids: range, start: int, end: int) -> Narrowing:
+def _strided(ids: range, start: int, end: int) -> SubsetStep:
     inside = range(ids.start, min(ids.stop, end), ids.step)[
         len(range(ids.start, start, ids.step)) :
     ]
     first, last = (inside[0] - start, inside[-1] - start) if inside else (0, -1)
-    return Narrowing("strided", (first, last + 1, min(ids.step, ENDLESS)))
+    return SubsetStep("strided", (first, last + 1, min(ids.step, ENDLESS)))
 
 
 class Subset(View):
     """Some of a dataset's samples, with the settings that the dataset has now."""
 
-    def __init__(self, dataset: StreamingDataset, narrowings: Sequence[Narrowing]) -> None:
+    def __init__(self, dataset: StreamingDataset, subset_steps: Sequence[SubsetStep]) -> None:
         wide = dataset._contents()
-        source = wide.source.narrowed(narrowings)
+        selected = wide.selected.subset(subset_steps)
         streams = zip(
-            wide.settings.counts, source.item_counts, wide.source.item_counts, strict=True
+            wide.settings.counts, selected.item_counts, wide.selected.item_counts, strict=True
         )
         if wide.settings.is_endless:
             counts = apportion(ENDLESS, [count if size else 0 for count, size, _ in streams])
@@ -100,5 +102,5 @@ class Subset(View):
             raise ConfigError(f"this part of the dataset's {dataset.num_samples} samples is empty")
         settings = dataclasses.replace(wide.settings, counts=counts)
         whole = copy.copy(dataset._unwrapped())
-        whole._hold(wide._replace(source=source, settings=settings))
+        whole._hold(wide._replace(selected=selected, settings=settings))
         super().__init__(whole)

@@ -12,7 +12,8 @@ import weakref
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, NoReturn, Self
 
-from shmstream import _dataloader
+from shmstream import _torch
+from shmstream._consumer import Consumer
 from shmstream._workers.slots import Inbox
 from shmstream._workers.worker import ANOTHER, BEGIN, MESSAGE, STOP, Kind, Task, serve
 from shmstream.errors import UsageError, WorkerError
@@ -35,11 +36,9 @@ class _Member(NamedTuple):
             self.channel.send(message)
 
 
-class Pool(_dataloader.OwnWorkers):
-    def __init__(
-        self, loader: _dataloader.Loader, task: Task, context: Any, timeout: float
-    ) -> None:
-        super().__init__(loader)
+class Pool(_torch.OwnWorkers):
+    def __init__(self, consumer: Consumer, task: Task, context: Any, timeout: float) -> None:
+        super().__init__(consumer)
         self._timeout = timeout
         self._members: list[_Member] = []
         self._pid = os.getpid()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from shmstream import _dataloader
+from shmstream import _torch
 from shmstream._workers.failure import Failure
 from shmstream._workers.lifetime import end_with_rank
 from shmstream._workers.slots import Outbox
@@ -111,7 +111,10 @@ class _Worker:
     def _seeded_batches(self) -> Iterator[Any]:
         """Each batch has its own seed, so neither the workers nor a resume change what it holds."""
         task, number = self._task, self._number
-        rank, at, stride = task.dataset._passes.assignment()
+        instructions = task.dataset._core.instructions
+        assert instructions is not None
+        ranks, at = instructions.ranks(), instructions.start().position
+        rank, stride = ranks.rank, (instructions.batch_size() or 1) * ranks.world_size
 
         def seed(step: int) -> int:
             place = (task.seed, at.seed, at.epoch, at.sample_in_epoch + step * stride, rank)
@@ -119,7 +122,7 @@ class _Worker:
 
         if not self._is_initialised:
             self._first_seed = seed(number)
-        _dataloader.begin_worker_pass(number, task.workers, self._first_seed, task.dataset)
+        _torch.begin_worker_pass(number, task.workers, self._first_seed, task.dataset)
         if task.init is not None and not self._is_initialised:
             task.init(number)
             self._is_initialised = True

@@ -50,7 +50,7 @@ def bench(arguments: argparse.Namespace) -> int:
     rank, world_size, _ = _launchers.find_rank(is_reading=False)
     local_rank, local_ranks = _launchers.find_local_rank(), _launchers.count_local_ranks(world_size)
     loader = _loader(arguments, {"rank": rank, "world_size": world_size})
-    reader = loader.dataset._passes.joined_reader()
+    reader = loader.dataset._core.joined_reader()
     _warm_up_device(loader)
     _exchange(reader, _READY, local_rank, local_ranks, "")
     figures = {"rank": rank, **_measure(loader, arguments, shows_progress=local_rank == 0)}
@@ -80,7 +80,7 @@ def _loader(arguments: argparse.Namespace, options: dict[str, Any]) -> "Streamin
         dataset = StreamingDataset.from_generator(_generated, name="bench", **options)
     else:
         build = functools.partial(Stored, **data.dataset_options(arguments), **options)
-        shards = build()._passes.source.shards
+        shards = build()._core.selected.shards
         columns = itertools.chain.from_iterable(shards.reader.schemas())
         names = [n for n, encoding in columns if encoding.partition(":")[0] in _IMAGE_ENCODINGS]
         names = [name for name in names if arguments.crop and name in (arguments.columns or names)]

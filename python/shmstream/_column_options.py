@@ -65,7 +65,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class ColumnOptions:
     # One choice stands for every array column of varying size.
     ragged: Ragged | dict[str, Ragged]
     dtypes: dict[str, str]
@@ -213,4 +213,4 @@ def _treatment(
     return Treatment(column, dtype, False, choice.multiple, fills)
 
 
-PLAIN = Arrangement({}, {}, None, None, None)
+PLAIN = ColumnOptions({}, {}, None, None, None)

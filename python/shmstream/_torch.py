@@ -5,13 +5,12 @@ loader's objects are found on the call stack.
 """
 
 import contextlib
-import contextvars
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -20,92 +19,39 @@ from torch.utils.data._utils import worker as _torch_worker
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from shmstream._consumer import CALL, Consumer
+from shmstream._stack import caller
+
 _T = TypeVar("_T")
 
 # Its `workers` are the `OwnWorkers` that this thread is starting.
 _starting = threading.local()
 
 
-def caller(kind: type[_T], *method_names: str) -> _T | None:
-    """The nearest object of that kind which is running one of those methods."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name in method_names:
-            found = frame.f_locals.get("self")
-            if isinstance(found, kind):
-                return found
-        frame = frame.f_back
-    return None
-
-
-class Loader(NamedTuple):
-    dataset: Any
-    # None if it hands over single items.
-    batch_size: int | None
-    drop_last: bool = False
-    workers: int = 0
-    is_in_order: bool = True
-    # The rest is `StreamingDataLoader`'s. Whether it turns the shuffle on:
-    shuffles: bool = False
-    # That of its generator.
-    seed: int = 0
-    threads: int | None = None
-
-    def reads(self, passes: object) -> bool:
-        """Whether its dataset is the one with these passes, and no wrapper around it."""
-        return getattr(self.dataset, "_passes", None) is passes
-
-
-class Call(NamedTuple):
-    """A `StreamingDataLoader` calling a method that a subclass may override."""
-
-    loader: Loader
-    # How many batches this process has made in the pass.
-    batches: int = 0
-
-
-CALL: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
-
-
-def calling(call: Call, function: Callable[..., _T], *arguments: Any) -> _T:
-    token = CALL.set(call)
-    try:
-        return function(*arguments)
-    finally:
-        CALL.reset(token)
-
-
-def own_loader(passes: object) -> Loader | None:
-    """The `StreamingDataLoader` that is calling the dataset with these passes."""
-    call = CALL.get()
-    return call.loader if call is not None and call.loader.reads(passes) else None
-
-
-def _describe(iterator: _BaseDataLoaderIter) -> Loader:
+def _describe(iterator: _BaseDataLoaderIter) -> Consumer:
     batch_size = getattr(iterator._index_sampler, "batch_size", None)
     is_in_order = getattr(iterator, "_in_order", True)
-    return Loader(
+    return Consumer(
         iterator._dataset, batch_size, iterator._drop_last, iterator._num_workers, is_in_order
     )
 
 
-def iterating_loader() -> Loader | None:
-    """The loader, without workers, that is asking for data."""
-    if (iterator := caller(_BaseDataLoaderIter, "__init__", "__next__")) is not None:
-        return _describe(iterator)
-    return call.loader if (call := CALL.get()) else None
+def iterating_loader() -> Consumer | None:
+    """The DataLoader, without workers, that is asking for data."""
+    iterator = caller(_BaseDataLoaderIter, "__init__", "__next__")
+    return None if iterator is None else _describe(iterator)
+
+
+def measuring_loader() -> Consumer | None:
+    """The DataLoader that is asking for its dataset's length."""
+    loader = caller(DataLoader, "__len__")
+    return None if loader is None else Consumer(loader.dataset, loader.batch_size)
 
 
 def at_end_of_loop(callback: Callable[[], None]) -> None:
     """Calls back when the DataLoader, without workers, that is asking for data has no more."""
     if (iterator := caller(_BaseDataLoaderIter, "__init__", "__next__")) is not None:
         Workers(iterator).after_each_fetch(lambda has_batch: None if has_batch else callback())
-
-
-def measuring_loader() -> Loader | None:
-    """The DataLoader that is asking for its dataset's length."""
-    loader = caller(DataLoader, "__len__")
-    return None if loader is None else Loader(loader.dataset, loader.batch_size)
 
 
 def is_restoring() -> bool:
@@ -167,8 +113,8 @@ class OwnWorkers:
 
     makes_passes = True
 
-    def __init__(self, loader: Loader) -> None:
-        self.loader = loader
+    def __init__(self, consumer: Consumer) -> None:
+        self.consumer = consumer
         self.attachment: Any = None
         self.begin_again: Callable[[], None] = lambda: None
         self.note_fetch: Callable[[bool], None] = lambda _: None
@@ -197,7 +143,7 @@ class Workers:
     def __init__(self, iterator: _BaseDataLoaderIter) -> None:
         self._iterator = weakref.ref(iterator)
         self._class = type(iterator)
-        self.loader = _describe(iterator)
+        self.consumer = _describe(iterator)
         self.makes_passes = isinstance(iterator._dataset, IterableDataset)
 
     @classmethod

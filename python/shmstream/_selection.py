@@ -17,7 +17,7 @@ from shmstream.errors import CorruptDataError, StorageError
 _FOLDER_WINDOW_SHARDS = 256
 
 
-class Narrowing(NamedTuple):
+class SubsetStep(NamedTuple):
     """A call of one of `Selection`'s methods, which unlike its result can be pickled."""
 
     method: str
@@ -35,10 +35,10 @@ class Fingerprint(TypedDict):
 
 
 @dataclass(eq=False)
-class Source:
+class SelectedSamples:
     shards: Shards
     # For each stream.
-    narrowings: list[list[Narrowing]]
+    subset_steps: list[list[SubsetStep]]
     # For each stream, if documents are grouped.
     lengths: list[Lengths]
 
@@ -49,8 +49,8 @@ class Source:
 
     @functools.cached_property
     def selections(self) -> list[Selection]:
-        streams = zip(self.shards.reader.streams, self.narrowings, strict=True)
-        return [functools.reduce(_narrow, steps, whole) for whole, steps in streams]
+        streams = zip(self.shards.reader.streams, self.subset_steps, strict=True)
+        return [functools.reduce(_apply, steps, whole) for whole, steps in streams]
 
     @functools.cached_property
     def sizes(self) -> list[int]:
@@ -79,9 +79,11 @@ class Source:
     def names(self) -> list[str]:
         return [f"stream {n} ({where})" for n, where in enumerate(self.shards.locations)]
 
-    def narrowed(self, narrowings: Sequence[Narrowing]) -> "Source":
-        both = zip(self.narrowings, narrowings, strict=True)
-        return Source(self.shards, [[*earlier, last] for earlier, last in both], self.lengths)
+    def subset(self, subset_steps: Sequence[SubsetStep]) -> "SelectedSamples":
+        both = zip(self.subset_steps, subset_steps, strict=True)
+        return SelectedSamples(
+            self.shards, [[*earlier, last] for earlier, last in both], self.lengths
+        )
 
     def id_at(self, place: int) -> int:
         return self.shards.reader.id_at(self.selections, place)
@@ -90,7 +92,7 @@ class Source:
     def fingerprints(self) -> list[Fingerprint]:
         reader, grouping = self.shards.reader, self.shards.request.grouping
         last = (
-            [Narrowing(grouping.column, grouping[1 : 4 + grouping.drops_rest])] if grouping else []
+            [SubsetStep(grouping.column, grouping[1 : 4 + grouping.drops_rest])] if grouping else []
         )
 
         def content(stream: int) -> str | None:
@@ -106,7 +108,7 @@ class Source:
                 content=content(stream),
                 subset=_digest(steps + last) if steps or last else None,
             )
-            for stream, steps in enumerate(self.narrowings)
+            for stream, steps in enumerate(self.subset_steps)
         ]
 
     def salts(self, seed: int) -> list[int]:
@@ -114,9 +116,9 @@ class Source:
         texts = (repr((seed, *each.values())).encode() for each in self.fingerprints)
         return [int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) for text in texts]
 
-    def with_images(self, images: Any) -> "Source":
-        arrangement = self.shards.arrangement.with_images(images)
-        return replace(self, shards=replace(self.shards, arrangement=arrangement))
+    def with_images(self, images: Any) -> "SelectedSamples":
+        column_options = self.shards.column_options.with_images(images)
+        return replace(self, shards=replace(self.shards, column_options=column_options))
 
     def difference(self, others: Sequence[Fingerprint]) -> str | None:
         """How the data with those fingerprints differs from this."""
@@ -134,12 +136,12 @@ class Source:
         return None
 
 
-def _narrow(selection: Selection, step: Narrowing) -> Selection:
-    narrowed: Selection = getattr(selection, step.method)(*step.arguments)
-    return narrowed
+def _apply(selection: Selection, step: SubsetStep) -> Selection:
+    subset: Selection = getattr(selection, step.method)(*step.arguments)
+    return subset
 
 
-def _digest(steps: Sequence[Narrowing]) -> str:
+def _digest(steps: Sequence[SubsetStep]) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for method, arguments in steps:
         digest.update(method.encode())

@@ -3,14 +3,14 @@
 from typing import NamedTuple, Self
 
 from shmstream._order import Order
-from shmstream._position import Place
+from shmstream._position import ResumePoint
 from shmstream.errors import CheckpointError
 
 
-class Upcoming(NamedTuple):
+class NextPass(NamedTuple):
     epoch: int = 0
     # A checkpoint. Later epochs go on from it.
-    origin: Place | None = None
+    origin: ResumePoint | None = None
     # Whether a pass over the checkpoint's epoch starts at its place.
     is_resuming: bool = False
     # Whether the user chose it, instead of a count of passes.
@@ -21,8 +21,10 @@ class Upcoming(NamedTuple):
     is_lost: bool = False
 
     @classmethod
-    def resuming(cls, place: Place) -> Self:
-        return cls(place.position.epoch + place.is_epoch_over, place, True, True)
+    def resuming(cls, resume_point: ResumePoint) -> Self:
+        return cls(
+            resume_point.position.epoch + resume_point.is_epoch_over, resume_point, True, True
+        )
 
     @property
     def skips(self) -> bool:
@@ -34,7 +36,7 @@ class Upcoming(NamedTuple):
         origin = self.origin
         return origin is not None and self.is_resuming and self.epoch == origin.position.epoch
 
-    def place(self, order: Order) -> Place:
+    def resume_point(self, order: Order) -> ResumePoint:
         origin = self.origin
         if origin is not None and origin.position.is_shuffled != order.settings.shuffle:
             if self.goes_on:
@@ -44,15 +46,18 @@ class Upcoming(NamedTuple):
                 )
             origin = None
         if origin is None or not self.goes_on:
-            at, within = order.start_of(self.epoch, origin.position if origin else None), None
+            at, reader_offset = (
+                order.start_of(self.epoch, origin.position if origin else None),
+                None,
+            )
         else:
-            at, within, _ = origin
+            at, reader_offset, _ = origin
             at = order.adapt(at) if at.left else at
         at = order.skip(at, self.skipped_samples, in_steps=False)
         at = order.skip(at, self.skipped_steps, in_steps=True)
-        if origin is not None and within is not None and at != origin.position:
+        if origin is not None and reader_offset is not None and at != origin.position:
             raise CheckpointError(
                 "a state that was saved by a worker, or in the middle of a batch, can only go on "
                 "as it was: do not skip, or change the weights or the shuffle, until its epoch ends"
             )
-        return Place(at, within)
+        return ResumePoint(at, reader_offset)

@@ -9,7 +9,7 @@ from typing import Any
 from shmstream._native import memory_file
 
 
-class Mailbox:
+class MemoryFile:
     """Holds the latest message. It reaches workers by fork, or pickled while they are started."""
 
     def __init__(self, descriptor: int | None = None) -> None:
@@ -19,7 +19,7 @@ class Mailbox:
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (multiprocessing.reduction.DupFd(self._descriptor),)
 
-    def __deepcopy__(self, _memo: object) -> "Mailbox":
+    def __deepcopy__(self, _memo: object) -> "MemoryFile":
         return self
 
     def write(self, message: object) -> None:
@@ -39,5 +39,5 @@ class Mailbox:
         return os.pread(self._descriptor, os.fstat(self._descriptor).st_size - start, start)
 
 
-def _receive(handle: Any) -> Mailbox:
-    return Mailbox(handle.detach())
+def _receive(handle: Any) -> MemoryFile:
+    return MemoryFile(handle.detach())

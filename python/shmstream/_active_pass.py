@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shmstream import _cpus, _dataloader, _native
+from shmstream import _cpus, _native
 from shmstream._lightning import Progress
+from shmstream._next_pass import NextPass
 from shmstream._order import Order
 from shmstream._plan import Plan
-from shmstream._position import Place, Within
-from shmstream._upcoming import Upcoming
+from shmstream._position import ReaderOffset, ResumePoint
 from shmstream._weights import ENDLESS
 from shmstream.errors import CheckpointError, UsageError
 
@@ -23,11 +23,16 @@ class Turns(NamedTuple):
     rounds: int = 0
 
 
-class Reading:
+class ActivePass:
     """It holds no thread or shard, so it can outlive its pass."""
 
     def __init__(
-        self, order: Order, upcoming: Upcoming, start: Place, seed: int, turns: Turns | None = None
+        self,
+        order: Order,
+        next_pass: NextPass,
+        start: ResumePoint,
+        seed: int,
+        turns: Turns | None = None,
     ) -> None:
         self.order = order
         self.start = start
@@ -36,7 +41,7 @@ class Reading:
         # From how many samples the pass counts as its epoch. One that is read to its end does.
         self.counts_from = 0
         # Why the loop's progress cannot be known, if it cannot.
-        self.blindness: str | None = None
+        self.why_untracked: str | None = None
         # A trainer's count of steps, which leaves out what it has read ahead.
         self.progress: Progress | None = None
         self.turns = turns or Turns(0, 1, order.layout.batch_size)
@@ -51,8 +56,8 @@ class Reading:
         # How many more times workers have gone round the dataset for the batches that were taken.
         self.later_rounds: Callable[[], int] = int
         self._seed = seed
-        self._origin = upcoming.origin
-        self._skipped = 0 if start.within is None else self._convert(start.within)
+        self._origin = next_pass.origin
+        self._skipped = 0 if start.reader_offset is None else self._convert(start.reader_offset)
         self._checks: list[Callable[[int], None]] = []
 
     @property
@@ -79,18 +84,18 @@ class Reading:
         if not self.order.settings.repeats_short_passes:
             self.counts_from = min(self.counts_from, 1)
 
-    def successor(self) -> Upcoming:
+    def successor(self) -> NextPass:
         is_endless = self.order.settings.is_endless
         if is_endless and (self.is_tallied or not self.tally.samples):
-            return Upcoming.resuming(self._tallied_place())
+            return NextPass.resuming(self.tallied_point())
         epoch = self.start.position.epoch + self.later_rounds() + 1
-        return Upcoming(epoch, self._origin, is_lost=is_endless)
+        return NextPass(epoch, self._origin, is_lost=is_endless)
 
     def plan(self, has_images: bool) -> Plan:
         order, at, (worker, workers, turn_len, rounds) = self.order, self.start.position, self.turns
         ranks, batch_size, tail, _ = order.layout
         # Only images need them, and they cost a look at the data.
-        salts = order.source.salts(self._seed) if has_images else [0] * len(at.counts)
+        salts = order.selected.salts(self._seed) if has_images else [0] * len(at.counts)
         following = None
         if not order.settings.is_endless:
             following = order.plan(order.start_of(at.epoch + 1, at), salts)
@@ -103,19 +108,19 @@ class Reading:
         )
 
     def threads(self, worker: int, workers: int) -> int:
-        ranks, images = self.order.layout.ranks, self.order.source.shards.arrangement.images
+        ranks, images = self.order.layout.ranks, self.order.selected.shards.column_options.images
         return _cpus.threads_of(worker, workers, ranks.cpus, ranks.threads, bool(images))
 
-    def place(self) -> Place:
+    def resume_point(self) -> ResumePoint:
         """Where the loop is now."""
-        # Whoever wraps a StatefulDataLoader saves its state before reading ahead.
-        if self.blindness is not None and not _dataloader.is_saving():
+        if self.why_untracked is not None:
             raise UsageError(
-                f"the dataset cannot tell how far it has been read, because {self.blindness}"
+                f"the dataset cannot tell how far it has been read, because {self.why_untracked}"
             )
-        return self._tallied_place()
+        return self.tallied_point()
 
-    def _tallied_place(self) -> Place:
+    def tallied_point(self) -> ResumePoint:
+        """After what the dataset has handed over, even if the loop has yet to get some of it."""
         layout, at = self.order.layout, self.start.position
         samples, is_over = self.tally.samples, self.tally.is_over
         if self.progress is not None:
@@ -125,16 +130,16 @@ class Reading:
         samples += self._skipped
         if self.turns.workers > 1:
             samples += -samples % self.turns.turn_len if is_over else 0
-            return Place(at, self._within(samples))
+            return ResumePoint(at, self._reader_offset(samples))
         if is_over or samples >= layout.rank_len(at.left, layout.ranks.rank):
             samples += -samples % layout.batch_size
         steps, samples = divmod(samples, layout.batch_size)
         at = at.after(steps * layout.stride)
         if is_over or not layout.steps(at.left):
-            return Place(at.after(at.left), self._within(0), is_epoch_over=True)
+            return ResumePoint(at.after(at.left), self._reader_offset(0), is_epoch_over=True)
         if layout.ranks.world_size == 1:
             at, samples = at.after(samples), 0
-        return Place(at, self._within(samples))
+        return ResumePoint(at, self._reader_offset(samples))
 
     def check_with(self, check: Callable[[int], None]) -> None:
         """Calls it at steps 1, 2, 4 and so on, and at the last that all ranks take."""
@@ -152,26 +157,38 @@ class Reading:
         layout = self.order.layout
         return layout.rank_len(self.start.position.left, layout.ranks.world_size - 1)
 
-    def _within(self, samples: int) -> Within | None:
+    def _reader_offset(self, samples: int) -> ReaderOffset | None:
         layout = self.order.layout
         if not (samples or self.turns.rounds):
             return None
-        return Within(layout.ranks.world_size, layout.batch_size, *self.turns, samples)
+        return ReaderOffset(layout.ranks.world_size, layout.batch_size, *self.turns, samples)
 
-    def _convert(self, within: Within) -> int:
-        """The samples of this process that a reader at `within` has taken."""
+    def _convert(self, reader_offset: ReaderOffset) -> int:
+        """The samples of this process that a reader at `reader_offset` has taken."""
         layout, (worker, workers, turn_len, _) = self.order.layout, self.turns
-        if (within.worker, within.workers) == (worker, workers):
-            saved = within.world_size, within.batch_size, within.turn_len
+        if (reader_offset.worker, reader_offset.workers) == (worker, workers):
+            saved = reader_offset.world_size, reader_offset.batch_size, reader_offset.turn_len
             if saved == (layout.ranks.world_size, layout.batch_size, turn_len):
-                return within.samples
-            steps, part = divmod(within.samples, within.batch_size)
-            is_by_batch = (within.turn_len, turn_len) == (within.batch_size, layout.batch_size)
-            if is_by_batch and not part and within.world_size * within.batch_size == layout.stride:
+                return reader_offset.samples
+            steps, part = divmod(reader_offset.samples, reader_offset.batch_size)
+            is_by_batch = (reader_offset.turn_len, turn_len) == (
+                reader_offset.batch_size,
+                layout.batch_size,
+            )
+            if (
+                is_by_batch
+                and not part
+                and reader_offset.world_size * reader_offset.batch_size == layout.stride
+            ):
                 return min(steps * layout.batch_size, ENDLESS)
-        where = f"by worker {within.worker}" if within.workers > 1 else "in the middle of a batch"
+        where = (
+            f"by worker {reader_offset.worker}"
+            if reader_offset.workers > 1
+            else "in the middle of a batch"
+        )
         raise CheckpointError(
-            f"the state was saved {where}, so it resumes only with world size {within.world_size}, "
-            f"batch size {within.batch_size} and {within.workers if within.workers > 1 else 'no'} "
-            "workers. The state of a StreamingDataLoader resumes on any."
+            f"the state was saved {where}, so it resumes only with world size "
+            f"{reader_offset.world_size}, batch size {reader_offset.batch_size} and "
+            f"{reader_offset.workers if reader_offset.workers > 1 else 'no'} workers. The state of "
+            "a StreamingDataLoader resumes on any."
         )
