@@ -24,7 +24,7 @@ from shmstream import (
     TokensLoader,
     train_test_split,
 )
-from shmstream.errors import CheckpointError, ConfigError, UsageError
+from shmstream.errors import CheckpointError, ConfigError, UsageError, WorkerError
 
 
 def negated(sample):
@@ -307,3 +307,10 @@ def test_cache_dir_counts_however_the_source_is_named(upload, tmp_path, cache_di
 def test_a_type_for_tokens_is_refused_where_the_files_state_theirs(plain):
     with pytest.raises(ConfigError, match="dtype is for token files"):
         StreamingDataset(plain, item_loader=TokensLoader(2, dtype="uint16"))
+
+
+def test_a_timeout_counts_without_workers_too(store, upload):
+    loader = StreamingDataLoader(StreamingDataset(upload()), 8, num_workers=2, timeout=0.2)
+    store.meddle = lambda request, answer: setattr(answer, "pause", 600 * request.is_shard_read)
+    with pytest.raises(WorkerError, match="no batch in 200ms"):
+        list(loader)

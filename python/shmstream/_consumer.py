@@ -43,10 +43,11 @@ class Consumer(NamedTuple):
     drop_last: bool = False
     workers: int = 0
     is_in_order: bool = True
-    # The next three are `StreamingDataLoader`'s `shuffle`, its generator's seed, and `threads`.
+    # The next four are `StreamingDataLoader`'s. The seed is that of its generator.
     shuffles: bool = False
     seed: int = 0
     threads: int | None = None
+    timeout: float = 0
     trainer: Trainer = Trainer()
 
     def reads(self, core: object) -> bool:

@@ -568,6 +568,8 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
         active = _beginning.begin(core, consumer)
         opened = read(core.selected.shards.join(core.job()), active.plan(self._has_images))
         opened.follow(active.tally, active.on_due)
+        if consumer.timeout:
+            opened.limit_wait(consumer.timeout)
         active.meter = opened.meter
         core.cursor.open[opened] = active
         return opened

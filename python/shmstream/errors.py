@@ -26,7 +26,7 @@ class UsageError(ShmStreamError, RuntimeError):
 
 
 class WorkerError(ShmStreamError, RuntimeError):
-    """A worker process died, timed out, or raised something that cannot be passed on."""
+    """A worker died or raised something that cannot be passed on, or the loader timed out."""
 
 
 class BuildError(ShmStreamError, RuntimeError):

@@ -209,6 +209,7 @@ class StreamingDataLoader:
             shuffles=bool(self.shuffle),
             seed=seed,
             threads=self.threads,
+            timeout=self.timeout,
             trainer=_callers.find_trainer(),
         )
 
@@ -246,7 +247,9 @@ class StreamingDataLoader:
     def _start_workers(self, recipe: "_Recipe") -> Batches:
         # What belongs to this process stays here.
         recipe = recipe._replace(
-            consumer=recipe.consumer._replace(trainer=Trainer()), depth=None, generator=None
+            consumer=recipe.consumer._replace(timeout=0, trainer=Trainer()),
+            depth=None,
+            generator=None,
         )
         consumer, pool = recipe.consumer._replace(workers=self.num_workers), self._pool
         depth = min(self.prefetch_factor or _WORKER_DEPTH, _MAX_WORKER_DEPTH)

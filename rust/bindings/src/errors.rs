@@ -18,6 +18,7 @@ pyo3::import_exception!(shmstream.errors, SampleIndexError);
 pyo3::import_exception!(shmstream.errors, StorageError);
 pyo3::import_exception!(shmstream.errors, UnreachableError);
 pyo3::import_exception!(shmstream.errors, UsageError);
+pyo3::import_exception!(shmstream.errors, WorkerError);
 
 pub fn to_python(error: Error) -> PyErr {
     // The core's messages have one line, so a newline is a name's. Python escapes the rest.

@@ -2,16 +2,17 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use shmstream_core::feed::Output;
-use shmstream_core::meter::{self, timed};
+use shmstream_core::meter;
 use shmstream_core::ring::{Poll, Ring};
 use shmstream_core::sys::fork::Owned;
 
 use crate::convert::{Batch, Converter};
-use crate::errors::{UsageError, to_python};
+use crate::errors::{UsageError, WorkerError, to_python};
 use crate::targets::{Pending, keep_freed_memory};
 
 /// How far a pass has been handed over. It outlives the pass, and holds none of its threads.
@@ -85,6 +86,7 @@ pub struct Pass {
     meter: Arc<meter::Meter>,
     progress: Owned<Mutex<Progress>>,
     refusal: OnceLock<String>,
+    timeout: OnceLock<Duration>,
     follower: OnceLock<(Py<Tally>, Py<PyAny>)>,
 }
 
@@ -129,8 +131,8 @@ impl Pass {
         let mut ring = RingSlot(Some(ring));
         ring.stop_if_finished();
         let progress = Owned::new(Mutex::new(Progress { ring, current: None, peeked: None }));
-        let (empty, refusal, follower) = Default::default();
-        Self { converter, output, empty, meter, progress, refusal, follower }
+        let (empty, refusal, timeout, follower) = Default::default();
+        Self { converter, output, empty, meter, progress, refusal, timeout, follower }
     }
 
     pub fn supplied_by(self, empty: Option<Py<PyAny>>) -> Self {
@@ -165,6 +167,7 @@ impl Pass {
         may_wait: bool,
     ) -> PyResult<Option<Batch>> {
         let Some(ring) = &mut slot.0 else { return Ok(None) };
+        let mut waited = Duration::ZERO;
         loop {
             // Also when nothing is pending: a consumer such as `list` never looks for signals.
             py.check_signals()?;
@@ -175,7 +178,15 @@ impl Pass {
                 }
                 Poll::Failed(error) if may_wait => return Err(to_python(error)),
                 Poll::Pending if may_wait => {
-                    timed(&self.meter.waiting, || py.detach(|| ring.wait()))
+                    if let Some(timeout) = self.timeout.get().filter(|&&most| waited > most) {
+                        let problem = format!("the threads gave no batch in {timeout:?}");
+                        return Err(WorkerError::new_err(problem));
+                    }
+                    let started = Instant::now();
+                    py.detach(|| ring.wait());
+                    let wait = started.elapsed();
+                    self.meter.waiting.fetch_add(wait.as_nanos() as u64, Relaxed);
+                    waited += wait;
                 }
                 _ => return Ok(None),
             }
@@ -273,6 +284,13 @@ impl Pass {
     /// Counts the samples that are handed over, and calls `on_due` when the tally says so.
     fn follow(&self, tally: Py<Tally>, on_due: Py<PyAny>) {
         let _ = self.follower.set((tally, on_due));
+    }
+
+    /// Makes a longer wait for one batch raise `WorkerError`.
+    fn limit_wait(&self, seconds: f64) {
+        if let Ok(timeout) = Duration::try_from_secs_f64(seconds) {
+            let _ = self.timeout.set(timeout);
+        }
     }
 
     /// Makes the rest of the pass raise `UsageError` with this reason.
