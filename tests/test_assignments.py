@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import math
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -311,6 +312,6 @@ def test_a_type_for_tokens_is_refused_where_the_files_state_theirs(plain):
 
 def test_a_timeout_counts_without_workers_too(store, upload):
     loader = StreamingDataLoader(StreamingDataset(upload()), 8, num_workers=2, timeout=0.2)
-    store.meddle = lambda request, answer: setattr(answer, "pause", 600 * request.is_shard_read)
+    store.meddle = lambda request, _: time.sleep(3 * request.is_shard_read)
     with pytest.raises(WorkerError, match="no batch in 200ms"):
         list(loader)

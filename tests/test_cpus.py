@@ -12,7 +12,8 @@ import pytest
 from support import free_port, ids, write_huge
 from torch.utils.data import DataLoader
 
-from shmstream import StreamingDataLoader, StreamingDataset, _cpus
+from shmstream import StreamingDataLoader, StreamingDataset
+from shmstream._cluster import _cpus
 from shmstream.errors import ConfigError
 
 TWO = sorted(os.sched_getaffinity(0))[:2]

@@ -13,7 +13,8 @@ import pytest
 import torch
 from support import assert_same, ids, picture, read_shuffled, wait_until, write
 
-from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset, _delivery
+from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset
+from shmstream._loader import _delivery
 from shmstream.errors import ConfigError, CorruptDataError
 
 _pin = _delivery.Gpu.pin

@@ -10,7 +10,8 @@ import pytest
 from servers import KEYS, Answer, backdate, make_certificate
 from support import read_shuffled, write_numbered
 
-from shmstream import _location, errors
+from shmstream import errors
+from shmstream._storage import _location
 
 ISSUED = {"AccessKeyId": "issued", "SecretAccessKey": "x", "Expiration": "2999-01-01T00:00:00Z"}
 WEB_IDENTITY = {
@@ -173,7 +174,9 @@ def test_a_web_identity_comes_after_a_role_and_before_a_profiles_keys(resolve, c
     configure("[default]\naws_access_key_id = saved", **WEB_IDENTITY)
     assert source() == "/token"
     assert source(profile="default") == "default"
-    assert source(region="cn-north-1", endpoint_url="https://s3.example") == "shmstream._aws"
+    assert (
+        source(region="cn-north-1", endpoint_url="https://s3.example") == "shmstream._storage._aws"
+    )
     configure("[default]\nrole_arn = other\nsource_profile = default")
     assert source() == "default"
 

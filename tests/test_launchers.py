@@ -10,7 +10,8 @@ import pytest
 from support import command, ids
 from torch.utils.data import DataLoader
 
-from shmstream import StreamingDataset, _launchers, _slurm
+from shmstream import StreamingDataset
+from shmstream._cluster import _launchers, _slurm
 from shmstream.cli import doctor
 from shmstream.errors import ConfigError
 

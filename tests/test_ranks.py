@@ -76,7 +76,8 @@ def test_an_elastic_restart_sweeps_the_killed_attempt(run, uneven, shm_dir, cach
 def test_open_mpi_without_a_process_group(run, uneven, shm_dir, cache_dir):
     program = """
         import json, sys
-        from shmstream import StreamingDataLoader, StreamingDataset, _launchers
+        from shmstream._cluster import _launchers
+        from shmstream import StreamingDataLoader, StreamingDataset
         from support import ids
 
         seen = ids(StreamingDataLoader(StreamingDataset(sys.argv[1], shuffle=True), 7))

@@ -15,10 +15,10 @@ import torch
 from support import write
 
 from shmstream import MDSWriter, Stream, StreamingDataset, merge_index, optimize
-from shmstream._directory import Directory
+from shmstream._reader._lengths import _recorded
+from shmstream._storage._directory import Directory
 from shmstream.cli import main
 from shmstream.errors import ConfigError, CorruptDataError, OutputExistsError
-from shmstream.lengths import _recorded
 
 # The shards of both have the same sizes, so only their names tell whose lengths a file holds.
 OLD, NEW = [1, 2, 3, 4], [2, 1, 4, 3]

@@ -9,8 +9,9 @@ from servers import Answer
 from support import wait_until, write
 from test_stores import COLUMNS, numbers, real_s3, s3, stored_ids, url  # noqa: F401
 
-from shmstream import MDSWriter, StreamingDataset, _locks, merge_index, optimize
-from shmstream._directory import Directory, parse_output
+from shmstream import MDSWriter, StreamingDataset, merge_index, optimize
+from shmstream._storage import _locks
+from shmstream._storage._directory import Directory, parse_output
 from shmstream.errors import AccessError, ConfigError, OutputExistsError
 
 # ruff: noqa: F811

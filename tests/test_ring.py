@@ -12,7 +12,8 @@ import pytest
 import torch
 from support import wait_until, write
 
-from shmstream import StreamingDataLoader, StreamingDataset, _delivery
+from shmstream import StreamingDataLoader, StreamingDataset
+from shmstream._loader import _delivery
 
 RING_BYTES = 4 << 20
 

@@ -16,7 +16,8 @@ import pytest
 import torch
 from support import write
 
-from shmstream import StreamingDataset, _sameness, optimize
+from shmstream import StreamingDataset, optimize
+from shmstream._dataset import _sameness
 from shmstream.cli import main
 from shmstream.errors import ConfigError, OutputExistsError
 
@@ -68,7 +69,7 @@ def test_persist_tells_the_same_call_from_another(tmp_path, program):
 
 def test_another_process_finds_the_same_digests(run):
     program = """
-        from shmstream import _sameness
+        from shmstream._dataset import _sameness
         from test_sameness import PROGRAMS, function_of
 
         sets = "words = set('abcdef')\\nfn = lambda w: w in {'x', 'y', 'z'} or w in words"
@@ -196,7 +197,7 @@ def test_convert_does_not_go_on_from_a_source_that_was_edited(tmp_path, monkeypa
     command = ["convert", str(tmp_path / "a.jsonl"), str(tmp_path / "d")]
     source(1)
     with monkeypatch.context() as patch:
-        patch.setattr("shmstream.merge.Root.merged", interrupt)
+        patch.setattr("shmstream._writing._merge.Root.merged", interrupt)
         assert main(command) == 130
     source(2)
     with pytest.raises(SystemExit, match="other work"):

@@ -11,7 +11,7 @@ from support import write_numbered
 
 import shmstream
 from shmstream import StreamingDataLoader, StreamingDataset, errors
-from shmstream._arguments import shown
+from shmstream._util._arguments import shown
 from shmstream.cli import main
 
 SECRET = "hunter2"

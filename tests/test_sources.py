@@ -26,7 +26,8 @@ from support import (
 )
 from torch.utils.data import DataLoader
 
-from shmstream import Stream, StreamingDataLoader, StreamingDataset, _files, record_lengths
+from shmstream import Stream, StreamingDataLoader, StreamingDataset, record_lengths
+from shmstream._storage import _files
 from shmstream.errors import (
     AllocationError,
     CheckpointError,
@@ -277,7 +278,7 @@ def test_recorded_lengths_of_two_splits_lie_side_by_side(tmp_path, monkeypatch):
     for split, count in [("train", 30), ("val", 6)]:
         (root / f"{split}.parquet").write_bytes(parquet(range(count)))
         record_lengths(root, "x", split=split)
-    monkeypatch.setattr("shmstream.lengths._MAX_SCANNED_BYTES", 0)
+    monkeypatch.setattr("shmstream._reader._lengths._MAX_SCANNED_BYTES", 0)
     assert [len(StreamingDataset(root, split=s, pack=4)) for s in ("train", "val")] == [15, 3]
 
 

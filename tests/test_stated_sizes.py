@@ -19,7 +19,8 @@ from test_litdata import chunks
 from test_token_files import TOKENS, write_megatron
 from test_webdataset import tarred
 
-from shmstream import Resize, StreamingDataset, _lengths
+from shmstream import Resize, StreamingDataset
+from shmstream._storage import _lengths_record
 from shmstream.errors import CorruptDataError
 
 # 2^30 - 1 in Thrift, and 2^31 - 2 as a plain varint.
@@ -118,7 +119,9 @@ def test_lengths_that_are_larger_than_their_file_are_not_read():
     arrays = {"shards": [(10**5, 10**6)], "columns": ["a"], "0": np.ones(10**5, np.uint8)}
     for save, names in [(np.savez, ["a"]), (np.savez_compressed, [])]:
         save(file := io.BytesIO(), **arrays)
-        assert list(_lengths.Record.decode(file.getvalue(), arrays["shards"]).columns) == names
+        assert (
+            list(_lengths_record.Record.decode(file.getvalue(), arrays["shards"]).columns) == names
+        )
 
 
 def test_pixels_with_many_empty_rows(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from support import command, leftovers, picture, write
 
 from shmstream import StreamingDataLoader, StreamingDataset
-from shmstream._stats import memory_bytes
+from shmstream._loader._stats import memory_bytes
 
 
 def slowly(value):

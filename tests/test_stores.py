@@ -17,12 +17,12 @@ from shmstream import (
     Stream,
     StreamingDataLoader,
     StreamingDataset,
-    _location,
     _native,
     errors,
     merge_index,
     optimize,
 )
+from shmstream._storage import _location
 
 COLUMNS = {"id": "int"}
 

@@ -25,10 +25,10 @@ from shmstream import (
     StreamingDataLoader,
     StreamingDataset,
     errors,
-    lengths,
     merge_index,
     train_test_split,
 )
+from shmstream._reader import _lengths
 
 # A token tells its document and its place there. Padding is 0.
 STRIDE = 1000
@@ -271,7 +271,7 @@ def lengths_found(path, column="tokens"):
 @pytest.fixture
 def no_scan(monkeypatch):
     """As for a corpus that is too large to read at start-up."""
-    monkeypatch.setattr(lengths, "_MAX_SCANNED_BYTES", 0)
+    monkeypatch.setattr(_lengths, "_MAX_SCANNED_BYTES", 0)
 
 
 def test_lengths_are_recorded_and_merged(tmp_path, no_scan):
@@ -301,7 +301,7 @@ def test_lengths_that_cannot_be_had_cheaply(tmp_path, monkeypatch, content):
         content
     )
     assert lengths_found(path) == [3, 4]
-    monkeypatch.setattr(lengths, "_MAX_SCANNED_BYTES", 0)
+    monkeypatch.setattr(_lengths, "_MAX_SCANNED_BYTES", 0)
     with pytest.raises(errors.ConfigError, match=r"call shmstream\.record_lengths\("):
         lengths_found(path)
     shmstream.record_lengths(path, "tokens")

@@ -8,19 +8,19 @@ from shmstream.cleanup import clean_stale_shared_memory
 from shmstream.errors import ShmStreamError
 
 if TYPE_CHECKING:
-    from shmstream.combined import CombinedStreamingDataset
-    from shmstream.dataset import StreamingDataset
-    from shmstream.images import CenterCrop, Normalize, RandomResizedCrop, Resize
-    from shmstream.lengths import record_lengths
-    from shmstream.loader import StreamingDataLoader
-    from shmstream.local import LocalDataset
-    from shmstream.merge import merge_index
-    from shmstream.optimizing import optimize
-    from shmstream.ragged import Concat, Pack, Pad
-    from shmstream.stream import Stream
-    from shmstream.subset import train_test_split
-    from shmstream.tokens import TokensLoader
-    from shmstream.writer import MDSWriter
+    from shmstream._columns._images import CenterCrop, Normalize, RandomResizedCrop, Resize
+    from shmstream._columns._ragged import Concat, Pack, Pad
+    from shmstream._columns._tokens import TokensLoader
+    from shmstream._convert._optimizing import optimize
+    from shmstream._dataset._combined import CombinedStreamingDataset
+    from shmstream._dataset._dataset import StreamingDataset
+    from shmstream._dataset._local import LocalDataset
+    from shmstream._dataset._subset import train_test_split
+    from shmstream._loader._loader import StreamingDataLoader
+    from shmstream._reader._lengths import record_lengths
+    from shmstream._reader._stream import Stream
+    from shmstream._writing._merge import merge_index
+    from shmstream._writing._writer import MDSWriter
 
 __version__ = _VERSION
 __all__ = [
@@ -48,21 +48,21 @@ __all__ = [
 
 # Imported on first use, so that the commands need neither torch nor numpy.
 _MODULES = {
-    **dict.fromkeys(("CenterCrop", "Normalize", "RandomResizedCrop", "Resize"), "images"),
-    "CombinedStreamingDataset": "combined",
-    "Concat": "ragged",
-    "LocalDataset": "local",
-    "MDSWriter": "writer",
-    "Pack": "ragged",
-    "Pad": "ragged",
-    "Stream": "stream",
-    "StreamingDataLoader": "loader",
-    "StreamingDataset": "dataset",
-    "TokensLoader": "tokens",
-    "merge_index": "merge",
-    "optimize": "optimizing",
-    "record_lengths": "lengths",
-    "train_test_split": "subset",
+    **dict.fromkeys(("CenterCrop", "Normalize", "RandomResizedCrop", "Resize"), "_columns._images"),
+    "CombinedStreamingDataset": "_dataset._combined",
+    "Concat": "_columns._ragged",
+    "LocalDataset": "_dataset._local",
+    "MDSWriter": "_writing._writer",
+    "Pack": "_columns._ragged",
+    "Pad": "_columns._ragged",
+    "Stream": "_reader._stream",
+    "StreamingDataLoader": "_loader._loader",
+    "StreamingDataset": "_dataset._dataset",
+    "TokensLoader": "_columns._tokens",
+    "merge_index": "_writing._merge",
+    "optimize": "_convert._optimizing",
+    "record_lengths": "_reader._lengths",
+    "train_test_split": "_dataset._subset",
 }
 
 if not TYPE_CHECKING:

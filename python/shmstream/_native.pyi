@@ -6,10 +6,10 @@ from typing import Any, Self, TypedDict, final, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
-from shmstream._column_options import Request
-from shmstream._plan import Plan
-from shmstream._services import Address
-from shmstream._shards import Shards
+from shmstream._columns._column_options import Request
+from shmstream._order._plan import Plan
+from shmstream._reader._shards import Shards
+from shmstream._storage._services import Address
 
 __all__ = [
     "VERSION",

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from shmstream import __version__, _text
-from shmstream._arguments import shown, shown_text
-from shmstream._files import FORMATS
+from shmstream._storage._files import FORMATS
+from shmstream._util._arguments import shown, shown_text
 from shmstream.cli import bench, caches, data, doctor, jobs
 from shmstream.cli.text import EscapingOutput
 from shmstream.errors import ShmStreamError

@@ -10,13 +10,14 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from shmstream import _launchers, _native
-from shmstream._progress import Progress
+from shmstream import _native
+from shmstream._cluster import _launchers
+from shmstream._util._progress import Progress
 from shmstream.cli import data, text
 from shmstream.errors import UsageError
 
 if TYPE_CHECKING:
-    from shmstream.loader import StreamingDataLoader
+    from shmstream._loader._loader import StreamingDataLoader
 
 # Far more than the CPU's caches hold.
 _GENERATED_SAMPLES, _GENERATED_TOKENS = 32_768, 2048
@@ -73,7 +74,7 @@ def _generated() -> Iterator[dict[str, Any]]:
 
 def _loader(arguments: argparse.Namespace, options: dict[str, Any]) -> "StreamingDataLoader":
     from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset
-    from shmstream._converting import Stored
+    from shmstream._convert._converting import Stored
 
     options |= {"shuffle": True, "epoch_size": math.inf}
     if arguments.source is None:
@@ -91,7 +92,7 @@ def _loader(arguments: argparse.Namespace, options: dict[str, Any]) -> "Streamin
 
 def _warm_up_device(loader: "StreamingDataLoader") -> None:
     """Starting CUDA takes seconds, which are not the loader's."""
-    from shmstream._delivery import Delivery
+    from shmstream._loader._delivery import Delivery
 
     Delivery.choose(False, loader.device)
 
@@ -101,7 +102,7 @@ def _measure(
 ) -> dict[str, Any]:
     import torch
 
-    from shmstream._delivery import own_gpu
+    from shmstream._loader._delivery import own_gpu
 
     device, copying = loader.device, 0.0
     if device is not None and device.type == "cuda":

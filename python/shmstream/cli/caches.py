@@ -5,7 +5,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from shmstream import _arguments, _native
+from shmstream import _native
+from shmstream._util import _arguments
 from shmstream.cli import text
 from shmstream.errors import ConfigError
 

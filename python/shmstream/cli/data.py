@@ -7,9 +7,10 @@ import reprlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from shmstream import _cpus, _launchers, _native
-from shmstream._files import Files
-from shmstream._progress import Progress
+from shmstream import _native
+from shmstream._cluster import _cpus, _launchers
+from shmstream._storage._files import Files
+from shmstream._util._progress import Progress
 from shmstream.cli import text
 from shmstream.errors import ConfigError, CorruptDataError, NotFoundError
 
@@ -94,7 +95,8 @@ def verify(arguments: argparse.Namespace) -> int:
 
 
 def convert(arguments: argparse.Namespace) -> int:
-    from shmstream import _converting, _location
+    from shmstream._convert import _converting
+    from shmstream._storage import _location
 
     dataset = _converting.Stored(
         **dataset_options(arguments),
@@ -115,7 +117,7 @@ def convert(arguments: argparse.Namespace) -> int:
 
 
 def dataset_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    from shmstream.tokens import TokensLoader
+    from shmstream._columns._tokens import TokensLoader
 
     return {
         "path": arguments.source,
@@ -129,8 +131,8 @@ def dataset_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def _open(
     arguments: argparse.Namespace, columns: list[str] | None, keeps_encoded: bool = True
 ) -> _native.Reader:
-    from shmstream._location import Location, parse
-    from shmstream._shards import Shards
+    from shmstream._reader._shards import Shards
+    from shmstream._storage._location import Location, parse
 
     files = Files(
         format=arguments.format,

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shmstream import _cpus, _launchers, _native, _slurm
+from shmstream import _native
+from shmstream._cluster import _cpus, _launchers, _slurm
 from shmstream.cli import text
 from shmstream.errors import ConfigError
 

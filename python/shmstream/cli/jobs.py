@@ -7,8 +7,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from shmstream import _mosaic_leftovers, _native
-from shmstream.cli import caches, text
+from shmstream import _native
+from shmstream.cli import caches, mosaic_leftovers, text
 
 if TYPE_CHECKING:
     from shmstream._native import RegionReport, Survey
@@ -69,7 +69,7 @@ def _add_other_users(survey: "Survey", remove_dead: bool) -> None:
 
 def _clean_mosaic(arguments: argparse.Namespace, survey: "Survey") -> list[str]:
     cleaned = []
-    for path in _mosaic_leftovers.find_unused(any_owner=arguments.all_users):
+    for path in mosaic_leftovers.find_unused(any_owner=arguments.all_users):
         try:
             if not arguments.dry_run:
                 path.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from shmstream import _text
-from shmstream._progress import size
+from shmstream._util._progress import size
 
 __all__ = ["EscapingOutput", "count", "joined", "size"]
 

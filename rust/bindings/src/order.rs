@@ -67,7 +67,7 @@ pub fn rank_len(
     Ok(parse_tail(tail)?.rank_len(samples, rank, world_size, batch_size))
 }
 
-/// `shmstream._plan.StreamPlan`.
+/// `shmstream._order._plan.StreamPlan`.
 #[derive(FromPyObject)]
 struct StreamPlan {
     selection: Selection,
@@ -80,7 +80,7 @@ struct StreamPlan {
     salt: u64,
 }
 
-/// `shmstream._plan.OrderPlan`.
+/// `shmstream._order._plan.OrderPlan`.
 #[derive(FromPyObject)]
 struct OrderPlan {
     streams: Vec<StreamPlan>,
@@ -92,7 +92,7 @@ struct OrderPlan {
     end: u64,
 }
 
-/// `shmstream._plan.Plan`.
+/// `shmstream._order._plan.Plan`.
 #[derive(FromPyObject)]
 pub struct Plan {
     order: OrderPlan,

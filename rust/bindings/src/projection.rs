@@ -21,7 +21,7 @@ struct Treatment {
     image: Option<Image>,
 }
 
-/// `shmstream.images.Operation`.
+/// `shmstream._columns._images.Operation`.
 #[derive(FromPyObject)]
 struct Image {
     size: [u32; 2],

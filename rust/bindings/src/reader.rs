@@ -31,7 +31,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// For a sample whose shard is lost.
 const MAX_READS: usize = 3;
 
-/// The fields of `shmstream._shards.Shards`.
+/// The fields of `shmstream._reader._shards.Shards`.
 #[derive(FromPyObject)]
 struct Options {
     sample_info: bool,

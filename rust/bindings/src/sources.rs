@@ -1,4 +1,4 @@
-//! Places that hold datasets, as `shmstream._location` describes them.
+//! Places that hold datasets, as `shmstream._storage._location` describes them.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -121,7 +121,7 @@ impl From<Root> for Arc<dyn Source> {
     }
 }
 
-/// The fields of `shmstream._files.Files`.
+/// The fields of `shmstream._storage._files.Files`.
 #[derive(FromPyObject)]
 struct Files {
     patterns: Vec<String>,

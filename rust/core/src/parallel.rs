@@ -9,7 +9,7 @@ use crate::error::{Error, INTERRUPT_INTERVAL, Interrupt, Result};
 /// The threads for work that waits for a server.
 pub const REQUESTS: usize = 16;
 
-/// For work that one process does alone, as `shmstream._cpus.for_one_process` counts them.
+/// For work that one process does alone, as `shmstream._cluster._cpus.for_one_process` counts them.
 pub fn cpus() -> usize {
     // Python reports a bad value.
     let chosen = std::env::var("SHMSTREAM_THREADS").ok().and_then(|text| text.trim().parse().ok());

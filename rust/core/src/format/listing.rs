@@ -85,7 +85,7 @@ pub struct Listing {
     pub layouts: Vec<Layout>,
     /// For each schema, what else its format needs to know.
     pub(super) dialects: Vec<Vec<String>>,
-    /// How a sample's columns are nested, as `shmstream._structure` takes it.
+    /// How a sample's columns are nested, as `shmstream._columns._structure` takes it.
     pub structure: Option<String>,
     /// Of a folder, by label.
     pub classes: Vec<String>,

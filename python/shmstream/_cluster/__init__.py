@@ -1,0 +1,1 @@
+"""Which rank and job this process is, and which CPUs it has."""

@@ -1,0 +1,1 @@
+"""A sample's values: their options, codecs, nesting and collation."""

@@ -1,0 +1,1 @@
+"""Writing a dataset in parts, in several processes: `optimize` and `convert`."""

@@ -1,0 +1,1 @@
+"""The dataset, and the subsets, mixtures and generated data that build on it."""

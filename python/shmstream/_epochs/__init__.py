@@ -1,0 +1,1 @@
+"""Where each pass starts, and how a rank tells its workers."""

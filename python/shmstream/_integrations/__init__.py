@@ -1,0 +1,1 @@
+"""Other libraries: their keywords, and every use of their private names."""

@@ -1,0 +1,1 @@
+"""The loader: its workers, its copies to a device, and its figures."""

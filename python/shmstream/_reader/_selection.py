@@ -1,0 +1,150 @@
+"""The samples that a dataset draws on: its streams' shards, narrowed for a subset."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from shmstream._native import Selection
+from shmstream._reader._shards import Shards
+from shmstream._storage._lengths_record import Lengths
+from shmstream.errors import CorruptDataError, StorageError
+
+# A folder is sorted by class, and its shards are small.
+_FOLDER_WINDOW_SHARDS = 256
+
+
+class SubsetStep(NamedTuple):
+    """A call of one of `Selection`'s methods, which unlike its result can be pickled."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Fingerprint(TypedDict):
+    """Of one stream. It does not depend on where the data is."""
+
+    samples: int
+    index: str
+    # None if a shard that it samples is missing: a node may hold only those that it reads.
+    content: str | None
+    subset: str | None
+
+
+@dataclass(eq=False)
+class SelectedSamples:
+    shards: Shards
+    # For each stream.
+    subset_steps: list[list[SubsetStep]]
+    # For each stream, if documents are grouped.
+    lengths: list[Lengths]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("selections", "items")
+        }
+
+    @functools.cached_property
+    def selections(self) -> list[Selection]:
+        streams = zip(self.shards.reader.streams, self.subset_steps, strict=True)
+        return [functools.reduce(_apply, steps, whole) for whole, steps in streams]
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [selection.samples for selection in self.selections]
+
+    @functools.cached_property
+    def items(self) -> list[Selection]:
+        """What the order deals out: samples, packed rows, or batches under a budget."""
+        if not self.lengths:
+            return self.selections
+        streams = enumerate(zip(self.selections, self.lengths, strict=True))
+        return [self.shards.reader.group(stream, *documents) for stream, documents in streams]
+
+    @functools.cached_property
+    def item_counts(self) -> list[int]:
+        return [selection.samples for selection in self.items]
+
+    def block_size(self, stream: int) -> int | None:
+        """The default `shuffle_block_size`, if it is not the core's."""
+        reader = self.shards.reader
+        if reader.format(stream) not in ("images", "files"):
+            return None
+        return -(-_FOLDER_WINDOW_SHARDS * self.sizes[stream] // reader.shard_count(stream)) or 1
+
+    @property
+    def names(self) -> list[str]:
+        return [f"stream {n} ({where})" for n, where in enumerate(self.shards.locations)]
+
+    def subset(self, subset_steps: Sequence[SubsetStep]) -> "SelectedSamples":
+        both = zip(self.subset_steps, subset_steps, strict=True)
+        return SelectedSamples(
+            self.shards, [[*earlier, last] for earlier, last in both], self.lengths
+        )
+
+    def id_at(self, place: int) -> int:
+        return self.shards.reader.id_at(self.selections, place)
+
+    @functools.cached_property
+    def fingerprints(self) -> list[Fingerprint]:
+        reader, grouping = self.shards.reader, self.shards.request.grouping
+        last = (
+            [SubsetStep(grouping.column, grouping[1 : 4 + grouping.drops_rest])] if grouping else []
+        )
+
+        def content(stream: int) -> str | None:
+            try:
+                return f"{reader.content_digest(stream):016x}"
+            except (StorageError, CorruptDataError):
+                return None
+
+        return [
+            Fingerprint(
+                samples=self.sizes[stream],
+                index=f"{reader.index_digest(stream):016x}",
+                content=content(stream),
+                subset=_digest(steps + last) if steps or last else None,
+            )
+            for stream, steps in enumerate(self.subset_steps)
+        ]
+
+    def salts(self, seed: int) -> list[int]:
+        """For each stream, a seed for augmentation that other data does not share."""
+        texts = (repr((seed, *each.values())).encode() for each in self.fingerprints)
+        return [int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) for text in texts]
+
+    def with_images(self, images: Any) -> "SelectedSamples":
+        column_options = self.shards.column_options.with_images(images)
+        return replace(self, shards=replace(self.shards, column_options=column_options))
+
+    def difference(self, others: Sequence[Fingerprint]) -> str | None:
+        """How the data with those fingerprints differs from this."""
+        if len(others) != len(self.sizes):
+            return f"it has {len(others)} streams, and this dataset has {len(self.sizes)}"
+        for name, ours, other in zip(self.names, self.fingerprints, others, strict=True):
+            if ours["samples"] != other["samples"]:
+                return f"it has {other['samples']} samples where {name} has {ours['samples']}"
+            if ours["index"] != other["index"]:
+                return f"its shards' sizes, hashes or columns are not those of {name}"
+            if ours["content"] and other["content"] and ours["content"] != other["content"]:
+                return f"its shards' content is not that of {name}"
+            if ours["subset"] != other["subset"]:
+                return f"it is another subset of {name}, or has another pack or max_tokens"
+        return None
+
+
+def _apply(selection: Selection, step: SubsetStep) -> Selection:
+    subset: Selection = getattr(selection, step.method)(*step.arguments)
+    return subset
+
+
+def _digest(steps: Sequence[SubsetStep]) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for method, arguments in steps:
+        digest.update(method.encode())
+        for argument in arguments:
+            digest.update(np.asarray(argument, "<u8").tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Directories and URLs: finding, reaching and locking their files."""

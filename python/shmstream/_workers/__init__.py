@@ -1,1 +1,0 @@
-"""Processes that run Python code on samples or batches, for `StreamingDataLoader`."""
