@@ -31,7 +31,8 @@ test-conda: env-dev $(ENVS)/conda
 # The survival tests at their full counts. SEED=1 and so on vary their random choices.
 soak: env-dev
 	SOAK=1 $(DEV)/python -m pytest --timeout 900 -vs --durations 0 \
-		tests/test_survival.py tests/test_survival_memory.py tests/test_scenarios_jobs.py $(ARGS)
+		tests/test_survival.py tests/test_survival_memory.py tests/test_scenarios_jobs.py \
+		tests/test_combinations.py $(ARGS)
 
 bench: env-bench
 	$(ENVS)/bench/bin/python -m pytest benches -vs -rs $(ARGS)
