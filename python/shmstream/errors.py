@@ -93,5 +93,9 @@ class AllocationError(ShmStreamError, MemoryError):
     """A batch or a shard does not fit in memory."""
 
 
+class IntegrationError(ShmStreamError, RuntimeError):
+    """Another library is too old, or has changed the private parts that shmstream relies on."""
+
+
 class MissingPackageError(ShmStreamError, ImportError):
     """An optional package is needed."""
