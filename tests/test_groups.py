@@ -246,6 +246,45 @@ def test_ranks_that_disagree_in_a_group(run, plain, other, tmp_path, variables):
     check_outcomes(tmp_path, EXPECTED)
 
 
+def test_ranks_that_disagree_when_collectives_run_on_subgroups(run, plain, other, tmp_path):
+    program = """
+    def main(own_rank):
+        global rank
+        rank = own_rank
+        pairs = [dist.new_group(members) for members in ([0, 2], [1, 3])]
+        cases = [long_look, lone_resume, harmless_peeks, lone_evaluations]
+        step = lambda: dist.all_reduce(torch.ones(1), group=pairs[rank % 2])
+        return {case.__name__: outcome(case, step) for case in cases}
+
+    launch(main, 4)
+    """
+    run(FORKING + CASES + program, tmp_path, write_numbered(tmp_path / "d", 206, 9), other)
+    ranks = reports(tmp_path, 4)
+    errors = {case: sum((rank[case] for rank in ranks), []) for case in ranks[0]}
+    assert errors["harmless_peeks"] == errors["lone_evaluations"] == []
+    for case in ("long_look", "lone_resume"):
+        assert any("it reads epoch" in error for error in errors[case]), case
+
+
+def test_agreeing_ranks_are_not_refused_after_sends(run, plain, other, tmp_path):
+    program = """
+    def main(rank):
+        loader, steps = Ours(dataset(), 3), 0
+        for epoch in range(6):
+            # gloo counts these as it does collectives, so rank 1's count falls behind.
+            for _ in range(5 * (rank != 1)):
+                (dist.recv if rank else dist.send)(torch.ones(1), 2 - rank)
+            for batch in loader:
+                dist.all_reduce(torch.ones(1))
+                steps += 1
+        return steps
+
+    launch(main, 3)
+    """
+    run(FORKING + CASES + program, tmp_path, plain, other)
+    assert reports(tmp_path, 3) == [72] * 3
+
+
 def test_ranks_that_disagree_without_a_group(run, plain, other, tmp_path):
     program = """
     from support import wait_until

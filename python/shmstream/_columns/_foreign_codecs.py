@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from shmstream._columns import _npy, _pillow
+from shmstream._columns import _pillow
+from shmstream._storage import _npy
 from shmstream.errors import ConfigError, MissingPackageError
 
 _EPOCH = datetime.datetime(1970, 1, 1)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from shmstream._native import Replacements
+from shmstream._util import _logging
 from shmstream._util._memory_file import MemoryFile
 from shmstream.errors import StorageError, UsageError
 
@@ -32,7 +33,7 @@ class BadSamples:
         self._log = log or MemoryFile()
         self._known: dict[int, None] = {}
         self._counts = [0] * len(limits)
-        self._read_bytes = 0
+        self._read_bytes = self._replaced = 0
 
     @classmethod
     def allowing(cls, limits: Sequence[Limit]) -> Self | None:
@@ -52,12 +53,19 @@ class BadSamples:
         part = self._part(sample_id)
         if not (limit := self.limits[part].samples):
             raise error
-        if sample_id not in self._known:
+        if is_new := sample_id not in self._known:
             self._log.append(_ID.pack(sample_id))
         self._catch_up()
         if self._counts[part] > limit:
             error.add_note(f"That is more than max_bad_samples={limit}.")
             raise error
+        # Each process tells of its 1st, 2nd, 4th and so on, so that a damaged shard is no flood.
+        self._replaced += is_new
+        if is_new and self._replaced.bit_count() == 1:
+            _logging.warn(
+                f"sample {sample_id} is replaced, which makes {self._counts[part]} of "
+                f"max_bad_samples={limit}: {type(error).__name__}: {error}"
+            )
 
     def _part(self, sample_id: int) -> int:
         return bisect.bisect_right(self.limits, sample_id, key=lambda limit: limit.first_id) - 1

@@ -170,6 +170,9 @@ class _Joined(StreamingDataset):
             _check_not_grouped(self._core.selected.shards)
         return super()._read(*arguments)
 
+    def _readers(self) -> list[Shards]:
+        return [shards for part in self._parts.datasets for shards in part._readers()]
+
     def _request(self) -> Request:
         return functools.reduce(Request.joined, (part._request() for part in self._parts.datasets))
 

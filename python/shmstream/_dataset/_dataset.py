@@ -31,6 +31,7 @@ from shmstream._integrations import _callers, _peers
 from shmstream._integrations._consumer import Consumer
 from shmstream._order import _checkpoint, _weights
 from shmstream._order._plan import Plan
+from shmstream._reader._shards import Shards
 from shmstream._reader._stream import Stream
 from shmstream._util import _arguments, _subclasses
 from shmstream._util._arguments import MAX_EPOCH, PathLike
@@ -537,6 +538,9 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
     def _collated(self, samples: Sequence[Any]) -> Any:
         """`collate`, whatever a subclass has made of that name."""
         return _collate.collate(samples, self._request(), self._runs_users_code)
+
+    def _readers(self) -> list[Shards]:
+        return [self._core.selected.shards]
 
     def _request(self) -> Request:
         return self._core.selected.shards.request

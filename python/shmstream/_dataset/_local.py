@@ -47,6 +47,9 @@ class LocalDataset(Dataset[Any]):
             setattr(self._samples, name, value)
         super().__setattr__(name, value)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._samples!r})"
+
     @property
     def size(self) -> int:
         return self.num_samples

@@ -1,4 +1,4 @@
-"""What a dataset says of its stored data, mostly under MosaicML's names."""
+"""What a dataset says of its stored data: its columns, and its counts under MosaicML's names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstream._epochs._core import Core
+from shmstream._reader._shards import Shards
 
 
 class Computed:
@@ -22,6 +23,30 @@ class Computed:
 class StoredCounts:
     _core: Core
     _runs_python_per_sample: Callable[[], bool]
+    # Its own reader, or those of a mixture's parts.
+    _readers: Callable[[], list[Shards]]
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_core"):
+            return object.__repr__(self)
+        selected, settings = self._core.selected, self._core.settings
+        sources = _shortened([repr(str(where)) for where in selected.shards.locations])
+        formats = map(selected.shards.reader.format, range(len(selected.sizes)))
+        columns = _shortened([f"{name!r}: {kind!r}" for name, kind in _schema(self).items()], 20)
+        parts = [
+            sources,
+            f"format={'+'.join(dict.fromkeys(formats))!r}",
+            f"size={sum(selected.sizes)}",
+        ]
+        if settings.counts != selected.sizes:
+            parts.append(f"epoch_size={'inf' if settings.is_endless else sum(settings.counts)}")
+        parts += [f"shuffle={settings.shuffle}", f"schema={{{columns}}}"]
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    @Computed
+    def schema(self) -> dict[str, str]:
+        """The columns that are read, with their types, before any transform."""
+        return _schema(self)
 
     @Computed
     def num_streams(self) -> int:
@@ -60,3 +85,29 @@ class StoredCounts:
     @Computed
     def class_to_idx(self) -> dict[str, int]:
         return {name: label for label, name in enumerate(self.classes)}
+
+
+def _schema(dataset: StoredCounts) -> dict[str, str]:
+    """A column whose type differs between files has each of them."""
+    types: dict[str, dict[str, None]] = {}
+    for shards in dataset._readers():
+        stored = [column for schema in shards.reader.schemas() for column in schema]
+        if (chosen := shards.request.columns) is not None:
+            stored = [column for name in chosen for column in stored if column[0] == name]
+        for name, encoding in stored:
+            types.setdefault(name, {})[_as_read(shards, name, encoding)] = None
+    return {name: " or ".join(found) for name, found in types.items()}
+
+
+def _as_read(shards: Shards, name: str, encoding: str) -> str:
+    options = shards.column_options
+    if name in options.images:
+        return "ndarray:uint8:3,{},{}".format(*options.images[name].size)
+    if name not in options.dtypes:
+        return encoding
+    (family, *details), wide = encoding.split(":"), options.dtypes[name]
+    return ":".join([family, wide, *details[1:]]) if family == "ndarray" else wide
+
+
+def _shortened(items: list[str], most: int = 3) -> str:
+    return ", ".join(items[:most]) + f", and {len(items) - most} more" * (len(items) > most)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from shmstream._dataset._dataset import KEYWORDS, StreamingDataset, state_of
+from shmstream._reader._shards import Shards
 from shmstream._util import _subclasses
 from shmstream.errors import ConfigError
 
@@ -105,6 +106,9 @@ class View(StreamingDataset):
 
     def _collated(self, samples: Sequence[Any]) -> Any:
         return self._whole._collated(samples)
+
+    def _readers(self) -> list[Shards]:
+        return self._whole._readers()
 
     def _assigned(self) -> list[Any]:
         return self._whole._assigned()

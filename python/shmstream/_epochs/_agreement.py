@@ -5,7 +5,6 @@ for no one, and what is missing or unreadable proves nothing. Datasets are match
 built them, so one that only some ranks build has no counterpart.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -19,10 +18,10 @@ import torch.distributed as dist
 
 from shmstream._cluster._identity import Identity
 from shmstream._epochs._active_pass import ActivePass
+from shmstream._epochs._posts import Pair, Pass, Post, conflict
+from shmstream._integrations import _torch_groups
 from shmstream._native import Reader
-from shmstream.errors import DisagreementError
-
-_KEPT_PASSES = 32
+from shmstream.errors import DisagreementError, IntegrationError
 
 
 def site() -> str:
@@ -42,8 +41,8 @@ class _Board(Protocol):
 
     def post(self, key: str, text: str) -> None: ...
     def read(self, key: str) -> str | None: ...
-    def clock(self) -> int:
-        """The number of collectives so far, which is the same on every rank at the same step."""
+    def clocks(self) -> dict[tuple[int, ...], int]:
+        """For the members of each of this rank's process groups, its operations there so far."""
 
 
 class _GroupBoard:
@@ -53,18 +52,14 @@ class _GroupBoard:
         self.may_be_stale = bool(os.environ.get("TORCHELASTIC_RUN_ID"))
 
     def post(self, key: str, text: str) -> None:
-        dist.distributed_c10d._get_default_store().set(f"shmstream/{key}", text)
+        _torch_groups.default_store().set(f"shmstream/{key}", text)
 
     def read(self, key: str) -> str | None:
-        store, key = dist.distributed_c10d._get_default_store(), f"shmstream/{key}"
+        store, key = _torch_groups.default_store(), f"shmstream/{key}"
         return store.get(key).decode() if store.check([key]) else None
 
-    def clock(self) -> int:
-        group: Any = dist.group.WORLD
-        # Not every backend counts.
-        with contextlib.suppress(RuntimeError):
-            return int(group._get_sequence_number_for_group())
-        return 0
+    def clocks(self) -> dict[tuple[int, ...], int]:
+        return _torch_groups.operation_counts()
 
 
 class _JobBoard(NamedTuple):
@@ -79,75 +74,17 @@ class _JobBoard(NamedTuple):
     def read(self, key: str) -> str | None:
         return self.reader.read_note(int(key, 16))
 
-    def clock(self) -> int:
-        return 0
-
-
-class _Pass(NamedTuple):
-    description: str
-    # The clock at its first step, and at its latest check.
-    begin: int
-    end: int
-
-    def overlaps(self, other: "_Pass") -> bool:
-        return max(self.begin, other.begin) < min(self.end, other.end)
-
-
-class _Post(NamedTuple):
-    serial: int
-    # Of the first dataset that was built at the site.
-    settings: dict[str, Any]
-    # Those of more than one step, and the clock up to which some have been forgotten.
-    passes: list[_Pass]
-    forgotten_until: int
-    # Passes that used up their epoch without being read, before one that was read.
-    passed_over: list[str]
-
-    @classmethod
-    def parse(cls, text: str) -> "_Post":
-        post = cls(*json.loads(text))
-        return post._replace(passes=[_Pass(*each) for each in post.passes])
-
-    def shares(self, other: _Pass) -> bool:
-        return other.begin < self.forgotten_until or any(
-            own.description == other.description and own.overlaps(other) for own in self.passes
-        )
-
-    def misses(self, other: "_Post") -> str | None:
-        missed = set(self.passed_over) - {each.description for each in self.passes}
-        return next((each.description for each in other.passes if each.description in missed), None)
-
-    def conflict(self, other: "_Post") -> str | None:
-        for name, value in self.settings.items():
-            if None not in (value, other.settings[name]) and value != other.settings[name]:
-                return f"{name} is {value} here, and {other.settings[name]} there"
-        for own in self.passes:
-            for theirs in other.passes:
-                if own.overlaps(theirs) and not other.shares(own) and not self.shares(theirs):
-                    return f"it reads {own.description} here, and {theirs.description} there"
-        if missed := self.misses(other) or other.misses(self):
-            return f"one of them reads {missed}, which the other used up with a peek"
-        return None
+    def clocks(self) -> dict[tuple[int, ...], int]:
+        return {}
 
 
 class _Site:
     """What this process has posted about the datasets that one piece of code builds."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.post = _Post(0, settings, [], 0, [])
+        self.post = Post.first(settings)
+        # Each neighbour's first post, which may be from before an elastic restart.
         self.first_seen: dict[int, str | None] = {}
-
-    def note(self, current: _Pass | None, passed_over: list[str]) -> None:
-        post = self.post._replace(serial=self.post.serial + 1)
-        if current is not None:
-            passes = [*(each for each in post.passes if each[:2] != current[:2]), current]
-            forgotten = [post.forgotten_until, *(each.end for each in passes[:-_KEPT_PASSES])]
-            post = post._replace(
-                passes=passes[-_KEPT_PASSES:],
-                forgotten_until=max(forgotten),
-                passed_over=passed_over or post.passed_over,
-            )
-        self.post = post
 
 
 _OF_GROUP: "weakref.WeakKeyDictionary[Any, dict[str, _Site]]" = weakref.WeakKeyDictionary()
@@ -180,37 +117,74 @@ def checker(
         )
     else:
         return None
-    key, begin, settings, description = _digest(name), None, _settings(active), _describe(active)
-    unread = [_describe(each) for each in passed_over]
+    return _Checker(board, sites, _digest(name), me, others, active, passed_over).check
 
-    def find_conflict(step: int) -> str | None:
-        nonlocal begin
-        begin = board.clock() if begin is None else begin
-        site = sites.get(key) or sites.setdefault(key, _Site(settings))
-        current = _Pass(description, begin, board.clock()) if step > 1 else None
-        site.note(current, unread)
-        board.post(_digest([key, me]), json.dumps(site.post))
-        for other in others:
-            text = board.read(_digest([key, other]))
-            is_doubtful = board.may_be_stale and text == site.first_seen.setdefault(other, text)
-            if text and not is_doubtful and (conflict := site.post.conflict(_Post.parse(text))):
-                return f"ranks {me} and {other} disagree about a dataset: {conflict}"
-        return None
 
-    def check(step: int) -> None:
-        conflict = None
-        # The store's host may have finished, and the group may be gone.
-        with contextlib.suppress(RuntimeError, ValueError, TypeError, LookupError, AttributeError):
-            conflict = find_conflict(step)
-        if conflict:
-            del sites[key]
+class _Checker:
+    """Of one pass."""
+
+    def __init__(
+        self,
+        board: _Board,
+        sites: dict[str, _Site],
+        key: str,
+        me: int,
+        neighbours: list[int],
+        active: ActivePass,
+        passed_over: list[ActivePass],
+    ) -> None:
+        self._board, self._sites, self._key = board, sites, key
+        self._me, self._neighbours = me, neighbours
+        self._settings, self._description = _settings(active), _describe(active)
+        self._passed_over = [_describe(each) for each in passed_over]
+        self._pass: Pass | None = None
+        self._has_moved = False
+        self._at_first_step: dict[int, Pair] = {}
+
+    def check(self, step: int) -> None:
+        try:
+            problem = self._find_problem(step)
+        except IntegrationError:
+            raise
+        # The store's host may have finished, the group may be gone, and a post may be damaged.
+        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
+            return
+        if problem:
+            del self._sites[self._key]
             raise DisagreementError(
-                f"{conflict}. Together they would miss some samples and repeat others. Give every "
+                f"{problem}. Together they would miss some samples and repeat others. Give every "
                 "rank the same data, settings and checkpoint, and call set_epoch() before each "
                 "pass if only some ranks look at the data in between."
             )
 
-    return check
+    def _find_problem(self, step: int) -> str | None:
+        board, me, clocks = self._board, self._me, self._board.clocks()
+        site = self._sites.get(self._key) or self._sites.setdefault(
+            self._key, _Site(self._settings)
+        )
+        site.post = own = self._next_post(site.post, step, clocks)
+        board.post(_digest([self._key, me]), json.dumps(own))
+        # If collectives run on subgroups, the next rank by number may be in none of this one's.
+        fellows = {group[(group.index(me) + 1) % len(group)] for group in clocks if me in group}
+        for other in sorted({*self._neighbours, *fellows} - {me}):
+            text = board.read(_digest([self._key, other]))
+            is_doubtful = board.may_be_stale and text == site.first_seen.setdefault(other, text)
+            now = Pair(
+                own, Post.parse(text) if text and not is_doubtful else Post.first(own.settings)
+            )
+            if problem := conflict(now, self._at_first_step.setdefault(other, now)):
+                return f"ranks {me} and {other} disagree about a dataset: {problem}"
+        return None
+
+    def _next_post(self, post: Post, step: int, by_members: dict[tuple[int, ...], int]) -> Post:
+        clocks = {_digest(members): count for members, count in by_members.items()}
+        begun = self._pass or Pass(self._description, post.serial, clocks, clocks)
+        self._pass = begun._replace(end=clocks)
+        post = post.noting(self._pass)
+        if step == 1:
+            return post
+        had_moved, self._has_moved = self._has_moved, bool(self._pass.moved_groups(begun.begin))
+        return post.having_read(self._description, self._has_moved - had_moved, self._passed_over)
 
 
 def _settings(active: ActivePass) -> dict[str, Any]:

@@ -14,13 +14,30 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data._utils import collate as _torch_collate
-from torch.utils.data._utils import worker as _torch_worker
-from torch.utils.data._utils.fetch import _BaseDatasetFetcher
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from shmstream._integrations._consumer import CALL, Consumer
+from shmstream._integrations._private import relying_on, require
 from shmstream._util._stack import caller
+
+# A method that is gone would not be found on the stack, and epochs would repeat in silence.
+require(
+    "torch",
+    "2.6",
+    "torch.utils.data.DataLoader._get_iterator",
+    "torch.utils.data._utils.collate.collate_tensor_fn",
+    "torch.utils.data._utils.collate.default_collate_fn_map",
+    "torch.utils.data._utils.fetch._BaseDatasetFetcher.fetch",
+    "torch.utils.data._utils.worker._worker_info",
+    "torch.utils.data._utils.worker._worker_loop",
+    "torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
+    "torch.utils.data.dataloader._BaseDataLoaderIter._next_data",
+    "torch.utils.data.dataloader._BaseDataLoaderIter._reset",
+)
+
+from torch.utils.data._utils import collate as _torch_collate  # noqa: E402
+from torch.utils.data._utils import worker as _torch_worker  # noqa: E402
+from torch.utils.data._utils.fetch import _BaseDatasetFetcher  # noqa: E402
+from torch.utils.data.dataloader import _BaseDataLoaderIter  # noqa: E402
 
 _T = TypeVar("_T")
 
@@ -28,6 +45,7 @@ _T = TypeVar("_T")
 _starting = threading.local()
 
 
+@relying_on("torch")
 def _describe(iterator: _BaseDataLoaderIter) -> Consumer:
     batch_size = getattr(iterator._index_sampler, "batch_size", None)
     is_in_order = getattr(iterator, "_in_order", True)
@@ -74,6 +92,7 @@ def worker_pass() -> object | None:
     return own or caller(_BaseDatasetFetcher, "__init__", "fetch")
 
 
+@relying_on("torch")
 def batch_in_progress() -> int:
     """The number, in the loader's pass, of the batch that this worker is making."""
     info, frame = get_worker_info(), sys._getframe(1)
@@ -144,7 +163,7 @@ class Workers:
         self._iterator = weakref.ref(iterator)
         self._class = type(iterator)
         self.consumer = _describe(iterator)
-        self.makes_passes = isinstance(iterator._dataset, IterableDataset)
+        self.makes_passes = isinstance(self.consumer.dataset, IterableDataset)
 
     @classmethod
     def attached(cls, create: "Callable[[Workers | OwnWorkers], _T]") -> _T | None:
@@ -157,7 +176,7 @@ class Workers:
             return made
         # A forked worker still has its parent's frames.
         iterator = None if get_worker_info() else caller(_BaseDataLoaderIter, "__init__")
-        if iterator is None or iterator._num_workers == 0:
+        if iterator is None or _describe(iterator).workers == 0:
             return None
         if "_shmstream" not in vars(iterator):
             vars(iterator)["_shmstream"] = create(cls(iterator))

@@ -16,10 +16,12 @@ from shmstream._integrations import _torch
 from shmstream._integrations._consumer import Consumer
 from shmstream._loader._slots import Inbox
 from shmstream._loader._worker import ANOTHER, BEGIN, MESSAGE, STOP, Kind, Task, serve
+from shmstream._util import _logging
 from shmstream.errors import UsageError, WorkerError
 
 _LIVENESS_POLL_SECONDS = 0.1
 _STOP_PATIENCE_SECONDS = 1.0
+_STALL_SECONDS = 30.0
 
 
 class _Member(NamedTuple):
@@ -71,12 +73,18 @@ class Pool(_torch.OwnWorkers):
 
     def receive(self, member: _Member, may_wait: bool = True) -> tuple[Kind, Any] | None:
         """The worker's next message of the current pass."""
-        started = time.monotonic()
+        started, stall = time.monotonic(), _STALL_SECONDS
         while may_wait or _has_message(member.channel):
             try:
                 message, descriptors, flags, _ = socket.recv_fds(member.channel, MESSAGE.size, 1)
             except TimeoutError:
-                self._check_alive(member, time.monotonic() - started)
+                self._check_alive(member, seconds := time.monotonic() - started)
+                if seconds > stall:
+                    stall *= 2
+                    _logging.warn(
+                        f"the loop has waited {seconds:.0f} s for a batch from worker "
+                        f"{member.number} (process {member.process.pid})"
+                    )
                 continue
             except ConnectionResetError:
                 message = b""

@@ -47,6 +47,8 @@ class PassTimer:
         self.waits: collections.deque[float] = collections.deque(maxlen=_KEPT_WAITS)
         self.batches = 0
         self.waited = self._first = self.latest = self._cpu_at_first = 0.0
+        # When the loop asked for the batch that it is waiting for, if it is.
+        self.waiting_since: float | None = None
         self._cpu_at_end: float | None = None
         self._at_first = [0] * 5
         self._counts: Callable[[], list[int]] = lambda: [0] * 5
@@ -71,25 +73,30 @@ class PassTimer:
         self._cpu_at_end = self._cpu_at_end or time.process_time()
 
     def stats(self, why_not_native: str | None, has_images: bool, bad_samples: int) -> Stats:
-        counts, seconds = self._counts(), self.latest - self._first
+        now, since = time.perf_counter(), self.waiting_since
+        # Another thread may ask in the middle of a wait, which then counts as far as it has come.
+        stall = 0 if since is None or not self.batches else now - since
+        counts, waited = self._counts(), self.waited + stall
+        seconds = (now if stall else self.latest) - self._first
+        first = now if since is not None and not self.batches else self._first
         samples, size, *nanoseconds = (a - b for a, b in zip(counts, self._at_first, strict=True))
         loading, gathering, waiting = (count / 1e9 for count in nanoseconds)
-        median, p99 = np.percentile(self.waits or [0], [50, 99]).tolist()
+        median, p99 = np.percentile(
+            [*self.waits.copy(), stall] if stall else self.waits.copy() or [0], [50, 99]
+        ).tolist()
         per_second = 1 / seconds if seconds else 0
         if not seconds:
             limit = None
-        elif self.waited < _FED_SHARE * seconds:
+        elif waited < _FED_SHARE * seconds:
             limit = "step"
         elif self._has_workers:
             limit = "workers"
-        elif waiting < self.waited / 2:
+        elif waiting < waited / 2:
             limit = "python"
         else:
             limit = "shards" if loading > gathering else "images" if has_images else "gathering"
         cpu, wall = (
-            (self._cpu_at_end, self.latest)
-            if self._cpu_at_end
-            else (time.process_time(), time.perf_counter())
+            (self._cpu_at_end, self.latest) if self._cpu_at_end else (time.process_time(), now)
         )
         return Stats(
             native=why_not_native is None,
@@ -99,10 +106,10 @@ class PassTimer:
             seconds=seconds,
             samples_per_second=samples * per_second,
             gb_per_second=size * per_second / 1e9,
-            first_batch_seconds=max(self._first - self._started, 0),
+            first_batch_seconds=max(first - self._started, 0),
             median_wait_ms=1000 * median,
             p99_wait_ms=1000 * p99,
-            wait_share=self.waited * per_second,
+            wait_share=waited * per_second,
             bad_samples=bad_samples,
             threads=self._threads,
             cpu_cores=(cpu - self._cpu_at_first) / (wall - self._first) if seconds else 0,

@@ -92,6 +92,18 @@ class Stream:
         if name in ("remote", "local") and "_root" in vars(self):
             self._find_places()
 
+    def __repr__(self) -> str:
+        """Without the secrets of its URL and its `storage_options`."""
+        stated = {
+            "remote": self.remote and str(self._root),
+            "local": self._local and str(self._local),
+        }
+        stated |= {
+            n: getattr(self, n) for n in ("split", "format", "proportion", "repeat", "choose")
+        }
+        parts = (f"{name}={value!r}" for name, value in stated.items() if value is not None)
+        return f"{type(self).__name__}({', '.join(parts)})"
+
     def _freeze(self) -> None:
         _IN_USE.add(self)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmstream import _native
-from shmstream._columns import _npy
+from shmstream._storage import _npy
 
 NAME = "lengths.npz"
 

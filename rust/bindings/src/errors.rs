@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use shmstream_core::{Error, ErrorKind, Interrupt, Result};
 
+use crate::logging::attend;
+
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 pyo3::import_exception!(shmstream.errors, AccessError);
@@ -52,16 +54,17 @@ pub fn interruptibly<T: Send>(
     py: Python,
     work: impl FnOnce(Interrupt) -> Result<T> + Send,
 ) -> PyResult<T> {
-    py.detach(|| {
+    let result = py.detach(|| {
         let (checked, raised) = (Cell::new(Instant::now()), OnceCell::new());
         // Once it has said so, it keeps saying so.
         let result = work(&|| {
             if raised.get().is_none() && checked.get().elapsed() > SIGNAL_CHECK_INTERVAL {
                 checked.set(Instant::now());
-                let _ = Python::attach(|py| py.check_signals()).map_err(|error| raised.set(error));
+                let _ = Python::attach(attend).map_err(|error| raised.set(error));
             }
             raised.get().is_some()
         });
         raised.into_inner().map_or_else(|| result.or_raise(), Err)
-    })
+    });
+    attend(py).and(result)
 }

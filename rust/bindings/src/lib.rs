@@ -5,6 +5,7 @@ mod arrays;
 mod convert;
 mod encoding;
 mod errors;
+mod logging;
 mod order;
 mod passes;
 mod projection;
@@ -38,4 +39,10 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::logging::install();
+        Ok(())
+    }
 }

@@ -101,7 +101,14 @@ impl Client {
                 if failures >= self.endpoint.tries.min(most) {
                     return Err(error.during(format_args!("after {failures} tries")));
                 }
-                tokio::time::sleep(pause(failures, exchange.retry_after)).await;
+                let pause = pause(failures, exchange.retry_after);
+                match exchange.status {
+                    Some(StatusCode::TOO_MANY_REQUESTS) => {
+                        log::warn!("waiting {pause:.1?} for the server's rate limit: {error}")
+                    }
+                    _ => log::warn!("trying again in {pause:.1?}: {error}"),
+                }
+                tokio::time::sleep(pause).await;
                 continue;
             }
             corrections += 1;
