@@ -301,8 +301,8 @@ def test_cache_dir_counts_however_the_source_is_named(upload, tmp_path, cache_di
     sources = [{"path": url}, {"remote": url}, {"streams": [Stream(remote=url)]}]
     for number, source in enumerate([*sources, {"path": tmp_path / "a.parquet"}]):
         assert list(StreamingDataset(**source, cache_dir=tmp_path / f"own{number}"))
-        assert any((tmp_path / f"own{number}").glob("shmstream-cache-*/*"))
-    assert not list(cache_dir.glob("shmstream-cache-*/*"))
+        assert any((tmp_path / f"own{number}").glob("shmstream-cache-*"))
+    assert not list(cache_dir.glob("shmstream-cache-*"))
 
 
 def test_a_type_for_tokens_is_refused_where_the_files_state_theirs(plain):
