@@ -8,8 +8,8 @@ use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp}
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use shmstream_core::buffer::Lease;
-use shmstream_core::schema::{ArrayType, Dtype};
+use shmstream_core::io::buffer::Lease;
+use shmstream_core::layout::schema::{ArrayType, Dtype};
 
 /// The `base` of an array, which returns the buffer to the ring when the last view of it is gone.
 #[pyclass(frozen, module = "shmstream._native")]

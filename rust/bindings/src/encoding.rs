@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFloat, PyInt, PyString};
 use shmstream_core::format::mds;
-use shmstream_core::schema::{ArrayType, Column, Dtype, Kind};
+use shmstream_core::layout::schema::{ArrayType, Column, Dtype, Kind};
 use smallvec::SmallVec;
 
 use crate::arrays::Contiguous;

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use shmstream_core::feed::Output;
-use shmstream_core::meter;
-use shmstream_core::ring::{Poll, Ring};
+use shmstream_core::pass::feed::Output;
+use shmstream_core::pass::meter;
+use shmstream_core::pass::ring::{Poll, Ring};
 use shmstream_core::sys::fork::Owned;
 
 use crate::convert::{Batch, Converter};

@@ -2,11 +2,11 @@
 
 use pyo3::prelude::*;
 use shmstream_core::catalog::Catalog;
-use shmstream_core::format::Layout;
-use shmstream_core::image::{Crop, Operation};
+use shmstream_core::column::image::{Crop, Operation};
+use shmstream_core::column::projection::{self, Projection, Ragged};
+use shmstream_core::layout::Layout;
+use shmstream_core::layout::schema::{Dtype, Kind};
 use shmstream_core::order::Rule;
-use shmstream_core::projection::{self, Projection, Ragged};
-use shmstream_core::schema::{Dtype, Kind};
 
 use crate::errors::{ConfigError, OrRaise};
 

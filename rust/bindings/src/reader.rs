@@ -11,10 +11,10 @@ use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use shmstream_core::catalog::{Catalog, pick_among};
 use shmstream_core::dataset::Dataset;
-use shmstream_core::feed::Output;
 use shmstream_core::format::Progress;
 use shmstream_core::order::{Grouping, Pick};
-use shmstream_core::ring::Ring;
+use shmstream_core::pass::feed::Output;
+use shmstream_core::pass::ring::Ring;
 use shmstream_core::source::SourceFile;
 use shmstream_core::{ErrorKind, Result};
 

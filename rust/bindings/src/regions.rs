@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use shmstream_core::cache::survey::{self as caches, Trim};
-use shmstream_core::pool::JobSettings;
-use shmstream_core::region::{self, Region, cleaner};
+use shmstream_core::storage::cache::survey::{self as caches, Trim};
+use shmstream_core::storage::pool::JobSettings;
+use shmstream_core::storage::region::{self, Region, cleaner};
 use shmstream_core::sys;
 
 #[derive(IntoPyObject)]

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use shmstream_core::catalog::origin::{self, Stamp};
 use shmstream_core::format::Options;
-use shmstream_core::origin::{self, Stamp};
 use shmstream_core::source::remote::{Endpoint, Remote, Revision, Service};
 use shmstream_core::source::{Directory, Source, SourceFile};
 

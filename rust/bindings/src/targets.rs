@@ -8,7 +8,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use shmstream_core::batch::{Target, Wish};
-use shmstream_core::schema::ArrayType;
+use shmstream_core::layout::schema::ArrayType;
 
 use crate::arrays::Contiguous;
 

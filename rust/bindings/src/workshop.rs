@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
+use shmstream_core::storage::workshop;
 use shmstream_core::sys::fork::Owned;
 use shmstream_core::sys::mapping::release_freed_memory;
-use shmstream_core::workshop;
 
 use crate::errors::{UsageError, interruptibly};
 use crate::regions::job_settings;

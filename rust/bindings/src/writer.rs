@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use shmstream_core::compression::Compression;
 use shmstream_core::format::mds;
-use shmstream_core::hash::Algorithm;
-use shmstream_core::schema::{ArrayType, Dtype, Kind};
+use shmstream_core::io::compression::Compression;
+use shmstream_core::io::hash::Algorithm;
+use shmstream_core::layout::schema::{ArrayType, Dtype, Kind};
 use shmstream_core::{Error, Result};
 use smallvec::SmallVec;
 

@@ -5,18 +5,18 @@ use std::sync::{Arc, Mutex};
 
 use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
+use crate::catalog::origin::Staging;
+use crate::column::projection::Projection;
 use crate::error::{Error, Interrupt, Kind, Result, size};
-use crate::feed::{Feed, Output};
-use crate::format::layout;
-use crate::in_place::InPlace;
+use crate::layout;
+use crate::layout::schema;
 use crate::order::{Order, Pick, Plan, Room, Settings, Share};
-use crate::origin::Staging;
-use crate::pool::JobSettings;
-use crate::projection::Projection;
-use crate::region::Region;
-use crate::schema;
-use crate::shard::{Choice, Shard};
-use crate::store::Store;
+use crate::pass::feed::{Feed, Output};
+use crate::shards::in_place::InPlace;
+use crate::shards::shard::{Choice, Shard};
+use crate::shards::store::Store;
+use crate::storage::pool::JobSettings;
+use crate::storage::region::Region;
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;
 

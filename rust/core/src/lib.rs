@@ -1,37 +1,32 @@
-//! The core of shmstream. Data moves one way through it:
+//! The core of shmstream. Each module imports only those above it:
 //!
-//! `source` → `origin` → `pool` or `cache` → `loader` → `store` → `feed` → `batch` → `ring`
-//!
-//! `order` says which samples a feed reads, and `format` where they are in a shard.
+//! - `error`, `sys`, `parallel`, `io`: errors, calls to Linux, threads, and work on plain bytes.
+//! - `source`: where a dataset's files come from.
+//! - `layout`: what a column holds, and where its values are in a shard.
+//! - `storage`: the decoded shards that a node's processes share, in memory and on disk.
+//! - `format`: how each kind of dataset is listed, and rewritten in a layout.
+//! - `order`: which sample comes where.
+//! - `catalog`: a dataset's streams and shards, numbered as one list.
+//! - `shards`: making shards ready to read, and checking them.
+//! - `column`: which columns are read, and what is done to their values.
+//! - `batch`: gathering samples into one buffer per column.
+//! - `pass`: one pass over a dataset, and the threads that work ahead of its consumer.
+//! - `dataset`: the entry point.
 
 pub mod batch;
-pub mod buffer;
-pub mod cache;
 pub mod catalog;
-mod check;
-pub mod compression;
+pub mod column;
 pub mod dataset;
 mod error;
-pub mod feed;
 pub mod format;
-pub mod hash;
-pub mod image;
-mod in_place;
-mod loader;
-pub mod meter;
+pub mod io;
+pub mod layout;
 pub mod order;
-pub mod origin;
 pub mod parallel;
-mod pinned;
-pub mod pool;
-pub mod projection;
-pub mod region;
-pub mod ring;
-pub mod schema;
-mod shard;
+pub mod pass;
+mod shards;
 pub mod source;
-mod store;
+pub mod storage;
 pub mod sys;
-pub mod workshop;
 
 pub use error::{Error, INTERRUPT_INTERVAL, Interrupt, Kind as ErrorKind, Result};

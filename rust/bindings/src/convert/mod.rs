@@ -13,9 +13,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 use shmstream_core::batch::{self, Data};
 use shmstream_core::catalog::Catalog;
+use shmstream_core::column::projection::{Projection, Selected};
 use shmstream_core::dataset::Dataset;
-use shmstream_core::projection::{Projection, Selected};
-use shmstream_core::schema::{ArrayType, Kind};
+use shmstream_core::layout::schema::{ArrayType, Kind};
 
 use tagged::Untagger;
 

@@ -5,9 +5,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use shmstream_core::batch::{Data, Stacked};
-use shmstream_core::buffer::Lease;
-use shmstream_core::projection::{Ragged, Selected};
-use shmstream_core::schema::{ArrayType, Dtype};
+use shmstream_core::column::projection::{Ragged, Selected};
+use shmstream_core::io::buffer::Lease;
+use shmstream_core::layout::schema::{ArrayType, Dtype};
 
 use super::{Batch, Converter};
 use crate::errors::CollateError;

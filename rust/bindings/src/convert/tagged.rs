@@ -4,7 +4,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
-use shmstream_core::format::tagged::{MAX_DEPTH, Token};
+use shmstream_core::layout::tagged::{MAX_DEPTH, Token};
 
 /// `decoder_for` takes the column's name, an encoding, and `True` for a value inside a column.
 pub struct Untagger<'a, 'py> {

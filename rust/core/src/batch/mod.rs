@@ -3,7 +3,6 @@
 mod ragged;
 mod rows;
 mod values;
-mod widening;
 
 use std::mem::MaybeUninit;
 
@@ -13,11 +12,11 @@ use values::Cell;
 pub use values::{Data, Values};
 
 use crate::catalog::Catalog;
+use crate::column::projection::Projection;
 use crate::error::{Interrupt, Result};
 use crate::format::Flaw;
-use crate::format::layout::{self, Value};
-use crate::projection::Projection;
-use crate::schema::{ArrayType, Kind};
+use crate::layout::schema::{ArrayType, Kind};
+use crate::layout::{self, Value};
 
 /// Byte strings of this average size go straight into the caller's objects, to be copied once.
 const SEPARATE_FROM_BYTES: usize = 4096;

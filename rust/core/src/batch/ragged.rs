@@ -1,12 +1,12 @@
 //! Places arrays of varying length in one buffer: padded, back to back, or packed into rows.
 
 use super::{Rows, Values};
-use crate::buffer::Lease;
 use crate::catalog::Catalog;
+use crate::column::projection::{Field, Projection, Ragged};
 use crate::error::{Error, Kind, Result};
+use crate::io::buffer::Lease;
+use crate::layout::schema::ArrayType;
 use crate::order::Piece;
-use crate::projection::{Field, Projection, Ragged};
-use crate::schema::ArrayType;
 
 /// Copying positions is quicker than counting them.
 static COUNTING: [i64; 4096] = {

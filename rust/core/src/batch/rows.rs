@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use crate::catalog::Catalog;
+use crate::column::projection::Projection;
 use crate::error::{Error, Kind, Result};
 use crate::format::Flaw;
-use crate::in_place::InPlace;
 use crate::order::{Groups, Pick};
-use crate::projection::Projection;
-use crate::shard::{Shard, TRUNCATED};
+use crate::shards::in_place::InPlace;
+use crate::shards::shard::{Shard, TRUNCATED};
 
 #[derive(Default)]
 pub struct Rows {

@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{Rows, Stacked, ragged, widening};
-use crate::buffer::Lease;
+use super::{Rows, Stacked, ragged};
 use crate::catalog::Catalog;
+use crate::column::image::Operation;
+use crate::column::projection::Field;
+use crate::column::widening;
 use crate::error::{Error, Interrupt, Result};
-use crate::image::Operation;
-use crate::projection::Field;
-use crate::schema::{ArrayType, Dtype, Kind};
+use crate::io::buffer::Lease;
+use crate::layout::schema::{ArrayType, Dtype, Kind};
 
 pub struct Values<T> {
     /// One per row, or none if no row has this field.
@@ -66,7 +67,7 @@ impl<T> Values<T> {
         in_buffer..in_buffer + len
     }
 
-    /// Whether a row's value is in the form of [`crate::format::tagged`].
+    /// Whether a row's value is in the form of [`crate::layout::tagged`].
     pub fn is_tagged(&self, row: usize) -> bool {
         self.cells[row].is_tagged
     }

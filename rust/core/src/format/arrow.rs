@@ -8,11 +8,12 @@ use arrow_array::{Array, ArrowPrimitiveType, RecordBatch};
 use arrow_schema::{DataType, Schema as ArrowSchema, TimeUnit};
 use serde_json::Value as Json;
 
-use super::records::Form;
-use super::tagged::{MAX_DEPTH, Token};
-use super::{Records, Task, refusal};
+use super::{Task, refusal};
 use crate::error::{Error, Result};
-use crate::schema::{ArrayType, Column, Dtype, Kind, Schema};
+use crate::layout::Records;
+use crate::layout::records::Form;
+use crate::layout::schema::{ArrayType, Column, Dtype, Kind, Schema};
+use crate::layout::tagged::{MAX_DEPTH, Token};
 
 /// Appends a row's value.
 type Writer<'a, T = ()> = Box<dyn Fn(usize, &mut Vec<u8>) -> T + 'a>;
@@ -85,7 +86,7 @@ fn array_kind(data_type: &DataType) -> Option<Kind> {
         List(inner) | LargeList(inner) if shape.is_empty() => {
             dtype(inner.data_type()).map(|dtype| Kind::Array(Some(dtype)))
         }
-        _ if shape.len() > crate::schema::MAX_DIMENSIONS => None,
+        _ if shape.len() > crate::layout::schema::MAX_DIMENSIONS => None,
         _ => dtype(item).map(|dtype| Kind::FixedArray(ArrayType { dtype, shape })),
     }
 }

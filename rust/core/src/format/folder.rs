@@ -1,10 +1,11 @@
 //! Folders of files. Each directory at the top is a class, as in torchvision's `ImageFolder`.
 
 use super::files::is_litter;
-use super::records::{MAX_RECORD_BYTES, overhead};
-use super::{Format, Layout, Listing, Opening, Records, Task, Unindexed, placeholder, refusal};
+use super::{Format, Listing, Opening, Task, Unindexed, placeholder, refusal};
 use crate::error::{Interrupt, Result};
-use crate::schema::{Column, Kind};
+use crate::layout::records::{MAX_RECORD_BYTES, overhead};
+use crate::layout::schema::{Column, Kind};
+use crate::layout::{Layout, Records};
 use crate::source::Found;
 
 const IMAGE_ENDINGS: [&str; 9] =
@@ -64,7 +65,7 @@ impl<const HOLDS_IMAGES: bool> Unindexed for Folder<HOLDS_IMAGES> {
     fn list(&self, mut files: Vec<Found>, opening: &Opening, _: Interrupt) -> Result<Listing> {
         let path = |file: &Found| opening.source.root().join(&file.name);
         if let Some(file) = files.iter().find(|f| f.version.bytes > MAX_RECORD_BYTES as u64) {
-            return Err(refusal(&path(file), super::records::too_large()));
+            return Err(refusal(&path(file), crate::layout::records::too_large()));
         }
         let (mut listing, start) = (Listing::new(&Self), opening.prefix_len);
         listing.class_start = start;

@@ -10,12 +10,13 @@ use super::json::BYTE_ORDER_MARK;
 use super::json_values::{Fault, ObjectWriter, Sorts, each_field};
 use super::survey::Piece;
 use super::{
-    Flaw, Format, Layout, Listing, MAX_COLUMNS, Opening, Part, Records, SHARD_BYTES, Task,
-    Unindexed, placeholder, records, refusal,
+    Flaw, Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, placeholder,
+    refusal,
 };
-use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Result};
-use crate::schema::Column;
+use crate::io::compression::Compression;
+use crate::layout::schema::Column;
+use crate::layout::{Layout, Records, records};
 use crate::source::{Found, SourceFile};
 
 const MAX_LINE_BYTES: u64 = 256 << 20;

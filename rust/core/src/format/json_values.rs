@@ -3,10 +3,11 @@
 use jiter::{Jiter, JiterError, NumberAny, NumberInt, Peek};
 use rustc_hash::FxHashMap;
 
-use super::records::Form;
-use super::tagged::{MAX_DEPTH, Token, too_deep};
-use super::{Flaw, Records};
-use crate::schema::{Dtype, Kind, Schema};
+use super::Flaw;
+use crate::layout::Records;
+use crate::layout::records::Form;
+use crate::layout::schema::{Dtype, Kind, Schema};
+use crate::layout::tagged::{MAX_DEPTH, Token, too_deep};
 
 /// The integers that a float holds exactly.
 const EXACT: u64 = 1 << 53;

@@ -5,10 +5,11 @@ use std::path::{Component, Path};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::{Flaw, Format, Layout};
-use crate::compression::Compression;
-use crate::hash::Algorithm;
-use crate::schema::Schema;
+use super::{Flaw, Format};
+use crate::io::compression::Compression;
+use crate::io::hash::Algorithm;
+use crate::layout::Layout;
+use crate::layout::schema::Schema;
 use crate::source::Version;
 
 /// Bounds the time to list files that each have another schema.

@@ -1,5 +1,5 @@
 //! Dataset formats. A format lists a dataset's shards. One whose files cannot be read where they
-//! lie also rewrites each shard, when it is needed, in a [`Layout`] that can.
+//! lie also rewrites each shard, when it is needed, in a [`Layout`](crate::layout::Layout) that can.
 
 mod arrow;
 mod files;
@@ -8,18 +8,14 @@ mod index;
 mod json;
 mod json_lines;
 mod json_values;
-pub mod layout;
 mod listing;
-mod litdata;
+pub(crate) mod litdata;
 pub mod mds;
-mod npy;
 mod parquet;
 pub mod placeholder;
 mod recognition;
-mod records;
 mod splits;
 mod survey;
-pub mod tagged;
 mod task;
 mod tokens;
 mod webdataset;
@@ -27,16 +23,15 @@ mod webdataset;
 use std::sync::Arc;
 
 pub use index::read as read_index;
-pub use layout::Layout;
 pub use listing::{FileInfo, Listing, Part, ShardInfo};
 pub use recognition::recognise;
-pub use records::Records;
 pub use survey::{Opening, Progress};
 pub use task::Task;
 
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::hash::Algorithm;
-use crate::schema::Dtype;
+use crate::io::hash::Algorithm;
+use crate::layout::Records;
+use crate::layout::schema::Dtype;
 use crate::source::{Found, Source};
 
 /// What is wrong with stored bytes. The caller adds the file and the sample.

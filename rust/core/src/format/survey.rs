@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Options, contained, placeholder};
-use crate::cache::{Cache, INDEX_PLACE, Name, Root};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::parallel;
 use crate::source::{Source, SourceFile};
+use crate::storage::cache::{Cache, INDEX_PLACE, Name, Root};
 
 /// Changes with what a format finds out, or with how it says so.
 const VERSION: u32 = 2;
@@ -82,7 +82,7 @@ impl Opening<'_> {
                 Ok(found)
             })?;
             if found.iter().all(Option::is_none) {
-                std::thread::sleep(crate::cache::POLL);
+                std::thread::sleep(crate::storage::cache::POLL);
                 Error::check(interrupt)?;
             }
             pending.into_iter().zip(found).for_each(|(at, found)| results[at] = found);
@@ -111,8 +111,8 @@ fn remembered<T: Serialize + DeserializeOwned>(
     // A cache that fails costs only time.
     match (own, kept) {
         (Some(own), _) => own.map(Some),
-        (None, Ok(crate::pool::Outcome::Later)) => Ok(None),
-        (None, Ok(crate::pool::Outcome::Got(bytes))) => {
+        (None, Ok(crate::storage::pool::Outcome::Later)) => Ok(None),
+        (None, Ok(crate::storage::pool::Outcome::Got(bytes))) => {
             let read = serde_json::from_reader(std::io::BufReader::new(bytes.reader()));
             read.ok().filter(|_| bytes.is_intact()).map_or_else(|| look(interrupt), Ok).map(Some)
         }

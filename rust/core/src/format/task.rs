@@ -3,11 +3,12 @@
 use std::fmt::Display;
 use std::io::BufRead;
 
-use super::{Layout, Listing, Part, Records, ShardInfo, contained, placeholder};
+use super::{Listing, Part, ShardInfo, contained, placeholder};
 use crate::error::{Error, Interrupt, Result};
-use crate::pool::Sink;
-use crate::schema::Schema;
+use crate::layout::schema::Schema;
+use crate::layout::{Layout, Records};
 use crate::source::SourceFile;
+use crate::storage::pool::Sink;
 
 pub struct Task<'a> {
     pub listing: &'a Listing,

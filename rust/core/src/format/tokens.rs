@@ -5,14 +5,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::records::Form;
 use super::survey::Piece;
 use super::{
-    Format, Layout, Listing, Opening, Options, Part, Records, SHARD_BYTES, Task, Unindexed, npy,
-    placeholder, records, refusal,
+    Format, Listing, Opening, Options, Part, SHARD_BYTES, Task, Unindexed, placeholder, refusal,
 };
 use crate::error::{Error, Interrupt, Kind as ErrorKind, Result};
-use crate::schema::{ArrayType, Column, Dtype, Kind};
+use crate::layout::records::Form;
+use crate::layout::schema::{ArrayType, Column, Dtype, Kind};
+use crate::layout::{Layout, Records, npy, records};
 use crate::source::{Found, SourceFile};
 
 const COLUMN: &str = "tokens";

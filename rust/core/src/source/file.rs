@@ -9,11 +9,11 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
 use super::{Found, Source, Version, directory};
-use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Result};
 use crate::format::FileInfo;
-use crate::hash::{Algorithm, Hasher};
-use crate::pool::Sink;
+use crate::io::compression::Compression;
+use crate::io::hash::{Algorithm, Hasher};
+use crate::storage::pool::Sink;
 use crate::sys::mapping::Bytes;
 
 /// Small enough to stay in the CPU's cache between decoding and writing.

@@ -6,12 +6,12 @@ use std::ops::Range;
 use arrow_ipc::reader::StreamReader;
 use arrow_schema::ArrowError;
 
-use crate::compression::{Compression, ZSTD_MAX_RATIO};
 use crate::error::{Error, Interrupt, Result};
-use crate::format::layout::{WORD, table_bytes};
 use crate::format::survey::Piece;
-use crate::format::{Layout, Records, Task, arrow, placeholder};
-use crate::schema::Schema;
+use crate::format::{Task, arrow, placeholder};
+use crate::io::compression::{Compression, ZSTD_MAX_RATIO};
+use crate::layout::schema::Schema;
+use crate::layout::{Layout, Records, WORD, table_bytes};
 use crate::source::SourceFile;
 
 const FRAMED_MAGIC: &[u8] = b"LDFZ01\0\0\x01\0";

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::format::Flaw;
-use crate::format::layout::{Framing, WORD};
-use crate::schema::{ArrayType, Column, Dtype, Kind, MAX_DIMENSIONS, Schema};
+use crate::layout::schema::{ArrayType, Column, Dtype, Kind, MAX_DIMENSIONS, Schema};
+use crate::layout::{Framing, WORD};
 use crate::sys::mapping::Bytes;
 
 /// By their codes.

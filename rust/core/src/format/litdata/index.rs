@@ -5,15 +5,14 @@ use serde::Deserialize;
 use super::{LitData, chunk, columns, packed_stem};
 use crate::error::{Error, Interrupt, Result};
 use crate::format::json::JsonReader;
-use crate::format::layout::table_bytes;
 use crate::format::listing::check_inside;
 use crate::format::parquet::Parquet;
 use crate::format::survey::Piece;
 use crate::format::{
-    FileInfo, Flaw, Format, Layout, Listing, Opening, Part, ShardInfo, Unindexed, records, refusal,
-    tokens,
+    FileInfo, Flaw, Format, Listing, Opening, Part, ShardInfo, Unindexed, refusal, tokens,
 };
-use crate::schema::{ArrayType, Kind, Schema};
+use crate::layout::schema::{ArrayType, Kind, Schema};
+use crate::layout::{Layout, records, table_bytes};
 use crate::source::{Found, SourceFile};
 
 /// A guess, for the room that a compressed chunk will take.

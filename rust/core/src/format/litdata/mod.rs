@@ -4,10 +4,11 @@ mod chunk;
 mod columns;
 mod index;
 
-pub(super) use columns::read_array_header;
+pub(crate) use columns::read_array_header;
 pub use index::Index;
 
-use super::{Format, Records, ShardInfo, Task};
+use super::{Format, ShardInfo, Task};
+use crate::layout::Records;
 
 pub struct LitData;
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::format::Flaw;
-use crate::format::layout::Framing;
-use crate::schema::{ArrayType, Column, Dtype, Kind, MAX_DIMENSIONS};
+use crate::layout::Framing;
+use crate::layout::schema::{ArrayType, Column, Dtype, Kind, MAX_DIMENSIONS};
 use crate::sys::mapping::Bytes;
 
 /// Describes a column. An encoding that is not known here is left to the caller to decode.

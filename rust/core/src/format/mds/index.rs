@@ -11,11 +11,11 @@ use serde_json::value::RawValue;
 use super::{Mds, column, text};
 use crate::error::Error;
 use crate::format::json::{JsonReader, without_position};
-use crate::format::layout::table_bytes;
 use crate::format::listing::check_inside;
-use crate::format::{FileInfo, Flaw, Layout, Listing, Part, ShardInfo};
-use crate::hash::Algorithm;
-use crate::schema::{Kind, Schema};
+use crate::format::{FileInfo, Flaw, Listing, Part, ShardInfo};
+use crate::io::hash::Algorithm;
+use crate::layout::schema::{Kind, Schema};
+use crate::layout::{Layout, table_bytes};
 
 const VERSION: u64 = 2;
 const FORMATS: [&str; 5] = ["mds", "json", "csv", "tsv", "xsv"];

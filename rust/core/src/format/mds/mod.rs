@@ -5,12 +5,13 @@ mod index;
 mod text;
 mod writer;
 
-pub(super) use encoding::read_array_header;
+pub(crate) use encoding::read_array_header;
 pub use encoding::{array_header, column};
 pub(super) use index::Parser;
 pub use writer::{FileRecord, Finished, ShardBuilder};
 
-use super::{Format, Records, Task};
+use super::{Format, Task};
+use crate::layout::Records;
 
 pub struct Mds;
 

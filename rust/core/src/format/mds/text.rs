@@ -4,10 +4,11 @@ use memchr::memmem;
 
 use crate::error::{Error, Result};
 use crate::format::json_values::ObjectWriter;
-use crate::format::records::Form;
-use crate::format::tagged::Token;
-use crate::format::{Flaw, Records, Task};
-use crate::schema::{Column, Kind};
+use crate::format::{Flaw, Task};
+use crate::layout::Records;
+use crate::layout::records::Form;
+use crate::layout::schema::{Column, Kind};
+use crate::layout::tagged::Token;
 
 pub fn column(name: &str, encoding: &str) -> std::result::Result<Column, Flaw> {
     let kind = match encoding {

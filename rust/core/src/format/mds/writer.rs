@@ -1,10 +1,10 @@
 //! Builds one shard in memory.
 
-use crate::compression::Compression;
 use crate::format::Flaw;
-use crate::format::layout::{WORD, table_bytes};
-use crate::hash::Algorithm;
-use crate::schema::Schema;
+use crate::io::compression::Compression;
+use crate::io::hash::Algorithm;
+use crate::layout::schema::Schema;
+use crate::layout::{WORD, table_bytes};
 
 const MAX_SHARD_BYTES: usize = u32::MAX as usize;
 

@@ -16,14 +16,12 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader, RowGro
 use serde::{Deserialize, Serialize};
 
 use super::survey::Piece;
-use super::tagged::{MAX_DEPTH, too_deep};
-use super::{
-    Format, Layout, Listing, Opening, Part, Records, SHARD_BYTES, Task, Unindexed, arrow, records,
-    refusal,
-};
-use crate::buffer::{UNCHECKED_BYTES, check_room};
+use super::{Format, Listing, Opening, Part, SHARD_BYTES, Task, Unindexed, arrow, refusal};
 use crate::error::{Error, Interrupt, Result};
-use crate::schema::Schema;
+use crate::io::buffer::{UNCHECKED_BYTES, check_room};
+use crate::layout::schema::Schema;
+use crate::layout::tagged::{MAX_DEPTH, too_deep};
+use crate::layout::{Layout, Records, records};
 use crate::source::{Found, SourceFile};
 
 /// Most footers fit, and so come with one request.

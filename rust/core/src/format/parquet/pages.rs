@@ -12,9 +12,9 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMeta
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::thrift::{self, Thrift};
-use crate::buffer::UNCHECKED_BYTES;
-use crate::compression::{DEFLATE_MAX_RATIO, LZ4_MAX_RATIO, SNAPPY_MAX_RATIO, ZSTD_MAX_RATIO};
 use crate::format::Flaw;
+use crate::io::buffer::UNCHECKED_BYTES;
+use crate::io::compression::{DEFLATE_MAX_RATIO, LZ4_MAX_RATIO, SNAPPY_MAX_RATIO, ZSTD_MAX_RATIO};
 
 /// A null takes no stored bytes, so a value of this size may be wider than its whole column.
 const UNCHECKED_VALUE_BYTES: i64 = 64 << 10;

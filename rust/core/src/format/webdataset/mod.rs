@@ -9,17 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use self::members::{Member, check_end, each_member, not_a_tar};
 use super::json::BYTE_ORDER_MARK;
-use super::layout::Framing;
-use super::records::{Form, MAX_RECORD_BYTES, overhead, too_large};
 use super::survey::Piece;
-use super::tagged::Token;
 use super::{
-    Flaw, Format, Layout, Listing, MAX_COLUMNS, Opening, Part, Records, SHARD_BYTES, Task,
-    Unindexed, json_values, npy, refusal,
+    Flaw, Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, json_values,
+    refusal,
 };
-use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Result};
-use crate::schema::{Column, Kind};
+use crate::io::compression::Compression;
+use crate::layout::records::{Form, MAX_RECORD_BYTES, overhead, too_large};
+use crate::layout::schema::{Column, Kind};
+use crate::layout::tagged::Token;
+use crate::layout::{Framing, Layout, Records, npy};
 use crate::source::{Found, SourceFile};
 
 const BUFFER_BYTES: usize = 1 << 15;

@@ -19,8 +19,8 @@ use super::client::{Client, Object};
 use super::exchange::{self, ExtraHeaders};
 use super::runtime::Connection;
 use super::stores::Service;
-use crate::compression::Compression;
 use crate::error::{Error, Interrupt, Kind, Result};
+use crate::io::compression::Compression;
 use crate::source::{Handle, Version};
 use crate::sys::nanoseconds;
 

@@ -1,0 +1,5 @@
+//! Buffers, compression and hashes: work on bytes that knows nothing of datasets.
+
+pub mod buffer;
+pub mod compression;
+pub mod hash;

@@ -1,0 +1,167 @@
+//! Where the values are in a shard that is ready to read. Nothing here copies one.
+
+pub(crate) mod npy;
+pub(crate) mod records;
+pub mod schema;
+pub mod tagged;
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+pub use records::Records;
+use schema::{ArrayType, Column, Schema};
+
+use crate::format::{Flaw, litdata, mds};
+use crate::sys::mapping::Bytes;
+
+pub(crate) const WORD: usize = size_of::<u32>();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Layout {
+    /// A *table*, `u32 n | u32 offsets[n + 1]`, and later the samples. A sample is a `u32` length
+    /// for each column of variable size, then every value.
+    Mds,
+    /// Likewise, but with a length for every column.
+    Chunk,
+    /// Values of one column and one size, and nothing else.
+    Rows,
+    /// What [`Records`] writes.
+    Records,
+}
+
+/// What comes before the elements of an array whose shape varies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Framing {
+    /// Nothing: it has one axis.
+    Bare,
+    Mds,
+    Npy,
+    LitDataNumpy,
+    LitDataTensor,
+}
+
+#[derive(Clone)]
+pub struct Value {
+    pub span: Range<usize>,
+    /// Whether it is in the form of [`tagged`], and not that of its column.
+    pub is_tagged: bool,
+}
+
+impl Layout {
+    /// Checks that a shard's own header agrees with the index.
+    pub fn check(self, shard: &Bytes, samples: u32) -> Result<(), Flaw> {
+        let size = shard.size();
+        let end = match self {
+            Self::Rows => size - size % samples as usize,
+            Self::Records => records::end(shard, samples),
+            Self::Mds | Self::Chunk => {
+                let stored = shard.u32_at(0).unwrap_or(0);
+                if stored != samples as usize {
+                    return Err(format!("it holds {stored} samples, but the index says {samples}"));
+                }
+                shard.u32_at(offset_at(samples)).unwrap_or(0)
+            }
+        };
+        if end != size {
+            return Err(format!("its samples end at byte {end}, but it has {size} bytes"));
+        }
+        Ok(())
+    }
+
+    /// Starts loading what [`Layout::record`] will read.
+    #[inline]
+    pub fn prefetch(self, shard: &Bytes, samples: u32, index: u32) {
+        match self {
+            Self::Mds | Self::Chunk => shard.prefetch(offset_at(index)),
+            Self::Records => shard.prefetch(records::end_at(shard, samples, index)),
+            Self::Rows => {}
+        }
+    }
+
+    /// Where a sample is. The range lies within the shard.
+    #[inline]
+    pub fn record(self, shard: &Bytes, samples: u32, index: u32) -> Result<Range<usize>, Flaw> {
+        match self {
+            Self::Mds | Self::Chunk => {
+                let pointer: [u8; 2 * WORD] = shard.array(offset_at(index)).unwrap_or_default();
+                follow(&pointer, samples, shard.size())
+            }
+            Self::Rows => {
+                let len = shard.size() / samples as usize;
+                Ok(index as usize * len..(index as usize + 1) * len)
+            }
+            Self::Records => records::record(shard, samples, index),
+        }
+    }
+
+    /// Appends where each column's value is. The ranges lie within `record`, and one of a
+    /// fixed-size column has that size unless it is tagged.
+    #[inline]
+    pub fn split(
+        self,
+        shard: &Bytes,
+        record: Range<usize>,
+        schema: &Schema,
+        values: &mut Vec<Value>,
+    ) -> Result<(), Flaw> {
+        if self == Self::Records {
+            return records::split(shard, record, schema, values);
+        }
+        let has_length = |column: &Column| self == Self::Chunk || column.fixed_bytes.is_none();
+        let lengths = schema.iter().filter(|column| has_length(column)).count();
+        let (mut length_at, mut at) = (record.start, record.start + WORD * lengths);
+        for column in schema {
+            length_at += WORD * usize::from(has_length(column));
+            let len =
+                column.fixed_bytes.unwrap_or_else(|| shard.u32_at(length_at - WORD).unwrap_or(0));
+            values.push(Value { span: at..at + len, is_tagged: false });
+            at += len;
+        }
+        if at != record.end {
+            let (needed, found) = (at - record.start, record.len());
+            return Err(format!("the sample has {found} bytes, but its columns need {needed}"));
+        }
+        Ok(())
+    }
+}
+
+/// Reads the type of an array that states its own, and narrows `value` to exactly its elements.
+pub fn array(shard: &Bytes, value: &mut Range<usize>, column: &Column) -> Result<ArrayType, Flaw> {
+    let dtype = column.kind.dtype();
+    let array = match column.framing {
+        Framing::Bare => {
+            dtype.map(|dtype| ArrayType { dtype, shape: [value.len() / dtype.bytes()][..].into() })
+        }
+        Framing::Mds => mds::read_array_header(shard, value, dtype),
+        Framing::Npy => npy::read_header(shard, value),
+        framing => litdata::read_array_header(shard, value, framing),
+    };
+    array
+        .filter(|array| array.bytes() == Some(value.len()))
+        .ok_or_else(|| "an array's type and shape do not match its size".into())
+}
+
+fn offset_at(index: u32) -> usize {
+    WORD * (1 + index as usize)
+}
+
+pub(crate) fn table_bytes(samples: u32) -> usize {
+    offset_at(samples) + WORD
+}
+
+/// The bytes of a table that say where a sample is, for reading it without the rest.
+pub fn pointer(index: u32) -> Range<u64> {
+    offset_at(index) as u64..(offset_at(index) + 2 * WORD) as u64
+}
+
+/// What [`Layout::record`] would give, from those bytes alone.
+#[inline]
+pub fn follow(pointer: &[u8], samples: u32, shard_bytes: usize) -> Result<Range<usize>, Flaw> {
+    let offsets: [u32; 2] = bytemuck::pod_read_unaligned(pointer);
+    let [start, end] = offsets.map(|offset| u32::from_le(offset) as usize);
+    if start < table_bytes(samples) || start > end || end > shard_bytes {
+        return Err(format!("the sample's offsets, {start} to {end}, are impossible"));
+    }
+    Ok(start..end)
+}

@@ -1,0 +1,6 @@
+//! One pass over a dataset: the feed gathers its chunks, and the ring's threads do so ahead of use.
+
+pub mod feed;
+pub mod meter;
+mod pinned;
+pub mod ring;

@@ -1,0 +1,67 @@
+//! Shows and trims this user's caches. Safe at any moment.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::entry::Entry;
+use super::root::PREFIX;
+use crate::storage::region::{Directory, roots};
+use crate::sys::now;
+
+/// Which unused files go, besides dead drafts. With neither, none does.
+#[derive(Clone, Copy, Default)]
+pub struct Trim {
+    pub older_than: Option<Duration>,
+    /// Of each cache.
+    pub max_bytes: Option<u64>,
+    pub is_dry_run: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct CacheReport {
+    /// What stays.
+    pub files: u64,
+    pub bytes: u64,
+    pub removed_files: u64,
+    pub removed_bytes: u64,
+}
+
+/// The caches in the usual places, or else the one in `local`.
+pub fn survey(local: Option<&Path>, trim: Option<Trim>) -> Vec<(PathBuf, io::Result<CacheReport>)> {
+    let parents = local.map_or_else(roots::all, |local| vec![local.into()]);
+    let directories = parents.iter().flat_map(|parent| {
+        Directory::of_user(parent, PREFIX, local.is_some()).map(move |found| (parent, found))
+    });
+    let report = |(parent, directory): (&PathBuf, Directory)| {
+        (directory.path.clone(), visit(&directory, roots::is_network(parent), trim))
+    };
+    directories.map(report).collect()
+}
+
+fn visit(directory: &Directory, is_shared: bool, trim: Option<Trim>) -> io::Result<CacheReport> {
+    let mut entries = Entry::list(directory)?;
+    entries.sort_by_key(|entry| (!entry.is_draft, entry.used));
+    let (files, bytes) = (entries.len() as u64, entries.iter().map(|entry| entry.bytes).sum());
+    let mut report = CacheReport { files, bytes, ..Default::default() };
+    let Some(Trim { older_than, max_bytes, is_dry_run }) = trim else { return Ok(report) };
+    for entry in entries {
+        let age = Duration::from_nanos(now().saturating_sub(entry.used).max(0) as u64);
+        let is_unwanted = entry.is_draft
+            || older_than.is_some_and(|limit| age >= limit)
+            || max_bytes.is_some_and(|limit| report.bytes > limit);
+        let Some(_seized) = is_unwanted.then(|| entry.seize(directory, is_shared)).flatten() else {
+            continue;
+        };
+        if !is_dry_run {
+            match directory.unlink(&entry.name) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed?,
+            }
+        }
+        (report.files, report.bytes) = (report.files - 1, report.bytes - entry.bytes);
+        report.removed_files += 1;
+        report.removed_bytes += entry.bytes;
+    }
+    Ok(report)
+}
