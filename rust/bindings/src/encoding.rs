@@ -4,7 +4,7 @@ use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFloat, PyInt, PyString};
-use shmstream_core::format::mds;
+use shmstream_core::layout::header::mds::array_header;
 use shmstream_core::layout::schema::{ArrayType, Column, Dtype, Kind};
 use smallvec::SmallVec;
 
@@ -67,7 +67,7 @@ impl<'py> Encoded<'py> {
             _ if descriptor.is_native_byteorder() == Some(false) => return None,
             Kind::FixedArray(fixed) => (*fixed == found).then(SmallVec::new)?,
             _ if kind.dtype().is_some_and(|stated| stated != dtype) => return None,
-            _ => mds::array_header(&found, kind.dtype().is_none()).ok()?.into(),
+            _ => array_header(&found, kind.dtype().is_none()).ok()?.into(),
         };
         Some(Self { head, body: Body::Array(Contiguous::new(array)?) })
     }

@@ -11,6 +11,7 @@ use pyo3::types::PyString;
 use shmstream_core::format::mds;
 use shmstream_core::io::compression::Compression;
 use shmstream_core::io::hash::Algorithm;
+use shmstream_core::layout::header;
 use shmstream_core::layout::schema::{ArrayType, Dtype, Kind};
 use shmstream_core::{Error, Result};
 use smallvec::SmallVec;
@@ -158,5 +159,5 @@ pub fn describe_column(name: &str, encoding: &str) -> PyResult<ColumnType> {
 pub fn array_header(dtype: &str, shape: Vec<usize>, states_dtype: bool) -> PyResult<Vec<u8>> {
     let unknown = || PyValueError::new_err(format!("MDS cannot store an array of {dtype}"));
     let array = ArrayType { dtype: Dtype::named(dtype).ok_or_else(unknown)?, shape: shape.into() };
-    mds::array_header(&array, states_dtype).map_err(PyValueError::new_err)
+    header::mds::array_header(&array, states_dtype).map_err(PyValueError::new_err)
 }

@@ -46,7 +46,7 @@ pub struct Dataset {
 
 impl Dataset {
     pub fn new(mut catalog: Catalog, mut projection: Projection) -> Self {
-        catalog.narrow(&mut projection);
+        projection.narrow(&mut catalog);
         Self { catalog: catalog.into(), projection: projection.into(), store: PerProcess::new() }
     }
 

@@ -6,6 +6,9 @@ use std::path::Path;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// What is wrong with stored bytes. The caller adds the file and the sample.
+pub type Flaw = String;
+
 /// Polled during long work. Returning `true` abandons that work with [`Kind::Interrupted`].
 pub type Interrupt<'a> = &'a dyn Fn() -> bool;
 

@@ -13,8 +13,7 @@ pub use values::{Data, Values};
 
 use crate::catalog::Catalog;
 use crate::column::projection::Projection;
-use crate::error::{Interrupt, Result};
-use crate::format::Flaw;
+use crate::error::{Flaw, Interrupt, Result};
 use crate::layout::schema::{ArrayType, Kind};
 use crate::layout::{self, Value};
 

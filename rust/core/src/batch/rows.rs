@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use crate::catalog::Catalog;
 use crate::column::projection::Projection;
-use crate::error::{Error, Kind, Result};
-use crate::format::Flaw;
+use crate::error::{Error, Flaw, Kind, Result};
 use crate::order::{Groups, Pick};
 use crate::shards::in_place::InPlace;
 use crate::shards::shard::{Shard, TRUNCATED};

@@ -9,15 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::catalog::origin::{Origin, Place, Staging, Stored};
-use crate::column::projection::Projection;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::format::{FileInfo, Listing, Progress, ShardInfo, Task};
+use crate::format::{Listing, Progress, ShardInfo, Task};
 use crate::layout;
 use crate::layout::Layout;
 use crate::layout::schema::Schema;
 use crate::order::{Pick, Selection};
 use crate::parallel;
-use crate::source::Source;
+use crate::source::{FileInfo, Source};
 use crate::storage::cache::Cache;
 
 /// Keeps the products in the order's arithmetic within their types.
@@ -115,15 +114,6 @@ impl Catalog {
 
     pub fn is_checked_before_use(&self) -> bool {
         self.is_checked_before_use.load(Relaxed)
-    }
-
-    /// Leaves the columns that are not read out of the shards that are rewritten as records.
-    pub fn narrow(&mut self, projection: &mut Projection) {
-        let schemas = self.schemas.iter_mut().zip(&mut projection.layouts).zip(&self.layouts);
-        for ((schema, selected), _) in schemas.filter(|(_, layout)| **layout == Layout::Records) {
-            *schema = selected.iter().map(|each| schema[each.column].clone()).collect();
-            selected.iter_mut().enumerate().for_each(|(at, each)| each.column = at);
-        }
     }
 
     fn check_cache_room(&self) -> Result<()> {

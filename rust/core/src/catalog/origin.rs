@@ -8,9 +8,9 @@ use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::format::{self, FileInfo, Listing, Opening, Options, Progress, ShardInfo};
+use crate::format::{self, Listing, Opening, Options, Progress, ShardInfo};
 use crate::parallel;
-use crate::source::{Directory, Source, SourceFile, Version};
+use crate::source::{Directory, FileInfo, Source, SourceFile, Version};
 use crate::storage::cache::{self, Cache, Name, Root};
 use crate::storage::pool::Outcome;
 use crate::storage::region::roots;

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::catalog::Catalog;
 use crate::column::image::Operation;
 use crate::error::{Error, Result};
 use crate::io::buffer::BufferPool;
+use crate::layout::Layout;
 use crate::layout::schema::{ArrayType, Column, Dtype, Kind, Schema};
 use crate::order::Rule;
 use crate::sys::fork::PerProcess;
@@ -91,6 +93,15 @@ impl Projection {
             projection.layouts.push(layout);
         }
         Ok(projection)
+    }
+
+    /// Leaves the columns that are not read out of the shards that are rewritten as records.
+    pub fn narrow(&mut self, catalog: &mut Catalog) {
+        let schemas = catalog.schemas.iter_mut().zip(&mut self.layouts).zip(&catalog.layouts);
+        for ((schema, selected), _) in schemas.filter(|(_, layout)| **layout == Layout::Records) {
+            *schema = selected.iter().map(|each| schema[each.column].clone()).collect();
+            selected.iter_mut().enumerate().for_each(|(at, each)| each.column = at);
+        }
     }
 
     /// Whether samples of the two schemas come out alike.

@@ -1,11 +1,10 @@
 //! Reads a large JSON document one value at a time, so that it is never in memory whole.
 
+use crate::error::Flaw;
 use std::io::Read;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-
-use super::Flaw;
 
 const BLOCK_BYTES: usize = 1 << 18;
 pub const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";

@@ -10,10 +10,9 @@ use super::json::BYTE_ORDER_MARK;
 use super::json_values::{Fault, ObjectWriter, Sorts, each_field};
 use super::survey::Piece;
 use super::{
-    Flaw, Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, placeholder,
-    refusal,
+    Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, placeholder, refusal,
 };
-use crate::error::{Error, Interrupt, Result};
+use crate::error::{Error, Flaw, Interrupt, Result};
 use crate::io::compression::Compression;
 use crate::layout::schema::Column;
 use crate::layout::{Layout, Records, records};

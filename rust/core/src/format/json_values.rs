@@ -3,7 +3,7 @@
 use jiter::{Jiter, JiterError, NumberAny, NumberInt, Peek};
 use rustc_hash::FxHashMap;
 
-use super::Flaw;
+use crate::error::Flaw;
 use crate::layout::Records;
 use crate::layout::records::Form;
 use crate::layout::schema::{Dtype, Kind, Schema};

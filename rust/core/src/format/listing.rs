@@ -5,12 +5,13 @@ use std::path::{Component, Path};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::{Flaw, Format};
+use super::Format;
+use crate::error::Flaw;
 use crate::io::compression::Compression;
 use crate::io::hash::Algorithm;
 use crate::layout::Layout;
 use crate::layout::schema::Schema;
-use crate::source::Version;
+use crate::source::{FileInfo, Version};
 
 /// Bounds the time to list files that each have another schema.
 const RECENT_SCHEMAS: usize = 64;
@@ -68,15 +69,6 @@ impl<'a> ShardInfo<'a> {
     pub fn has_open_table(&self) -> bool {
         self.compressed.is_none() && self.part.is_none()
     }
-}
-
-#[derive(Clone, Copy)]
-pub struct FileInfo<'a> {
-    /// Relative to the dataset's directory, and never outside it.
-    pub name: &'a str,
-    pub bytes: u64,
-    /// The hash to check when the file is read whole, in hex.
-    pub hash: Option<(Algorithm, &'a str)>,
 }
 
 pub struct Listing {

@@ -9,7 +9,7 @@ mod json;
 mod json_lines;
 mod json_values;
 mod listing;
-pub(crate) mod litdata;
+mod litdata;
 pub mod mds;
 mod parquet;
 pub mod placeholder;
@@ -23,7 +23,7 @@ mod webdataset;
 use std::sync::Arc;
 
 pub use index::read as read_index;
-pub use listing::{FileInfo, Listing, Part, ShardInfo};
+pub use listing::{Listing, Part, ShardInfo};
 pub use recognition::recognise;
 pub use survey::{Opening, Progress};
 pub use task::Task;
@@ -33,9 +33,6 @@ use crate::io::hash::Algorithm;
 use crate::layout::Records;
 use crate::layout::schema::Dtype;
 use crate::source::{Found, Source};
-
-/// What is wrong with stored bytes. The caller adds the file and the sample.
-pub type Flaw = String;
 
 /// A file without an index is cut into shards of about this size. Checkpoints depend on it.
 const SHARD_BYTES: u64 = 32 << 20;

@@ -1,8 +1,8 @@
 //! Recognises what a failed download leaves under a data file's name.
 
+use super::ShardInfo;
 use super::json::BYTE_ORDER_MARK;
-use super::{Flaw, ShardInfo};
-use crate::error::{Error, Interrupt, Kind, Result};
+use crate::error::{Error, Flaw, Interrupt, Kind, Result};
 use crate::source::SourceFile;
 
 /// Enough of a file's start to tell.

@@ -5,10 +5,10 @@ use std::io::BufRead;
 
 use super::{Listing, Part, ShardInfo, contained, placeholder};
 use crate::error::{Error, Interrupt, Result};
+use crate::io::Sink;
 use crate::layout::schema::Schema;
 use crate::layout::{Layout, Records};
 use crate::source::SourceFile;
-use crate::storage::pool::Sink;
 
 pub struct Task<'a> {
     pub listing: &'a Listing,

@@ -10,9 +10,10 @@ use super::{
     Format, Listing, Opening, Options, Part, SHARD_BYTES, Task, Unindexed, placeholder, refusal,
 };
 use crate::error::{Error, Interrupt, Kind as ErrorKind, Result};
+use crate::layout::header::npy;
 use crate::layout::records::Form;
 use crate::layout::schema::{ArrayType, Column, Dtype, Kind};
-use crate::layout::{Layout, Records, npy, records};
+use crate::layout::{Layout, Records, records};
 use crate::source::{Found, SourceFile};
 
 const COLUMN: &str = "tokens";

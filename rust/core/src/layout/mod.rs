@@ -1,18 +1,17 @@
 //! Where the values are in a shard that is ready to read. Nothing here copies one.
 
-pub(crate) mod npy;
+pub mod header;
 pub(crate) mod records;
 pub mod schema;
 pub mod tagged;
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
+use header::{litdata, mds, npy};
 pub use records::Records;
-use schema::{ArrayType, Column, Schema};
+use schema::{ArrayType, Column, Framing, Schema};
 
-use crate::format::{Flaw, litdata, mds};
+use crate::error::Flaw;
 use crate::sys::mapping::Bytes;
 
 pub(crate) const WORD: usize = size_of::<u32>();
@@ -28,17 +27,6 @@ pub enum Layout {
     Rows,
     /// What [`Records`] writes.
     Records,
-}
-
-/// What comes before the elements of an array whose shape varies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Framing {
-    /// Nothing: it has one axis.
-    Bare,
-    Mds,
-    Npy,
-    LitDataNumpy,
-    LitDataTensor,
 }
 
 #[derive(Clone)]
@@ -133,9 +121,9 @@ pub fn array(shard: &Bytes, value: &mut Range<usize>, column: &Column) -> Result
         Framing::Bare => {
             dtype.map(|dtype| ArrayType { dtype, shape: [value.len() / dtype.bytes()][..].into() })
         }
-        Framing::Mds => mds::read_array_header(shard, value, dtype),
+        Framing::Mds => mds::read_header(shard, value, dtype),
         Framing::Npy => npy::read_header(shard, value),
-        framing => litdata::read_array_header(shard, value, framing),
+        framing => litdata::read_header(shard, value, framing),
     };
     array
         .filter(|array| array.bytes() == Some(value.len()))

@@ -7,11 +7,10 @@ use std::io::Read;
 use std::ops::Range;
 
 use super::{Value, WORD};
-use crate::error::Result;
-use crate::format::Flaw;
+use crate::error::{Flaw, Result};
+use crate::io::Sink;
 use crate::layout::schema::Schema;
 use crate::source::SourceFile;
-use crate::storage::pool::Sink;
 use crate::sys::mapping::Bytes;
 
 pub const MAX_RECORD_BYTES: usize = 1 << 30;

@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::layout::Framing;
-
 /// NumPy 1's limit.
 pub const MAX_DIMENSIONS: usize = 32;
 
@@ -120,6 +118,17 @@ impl Kind {
             Self::Text | Self::Bytes | Self::Encoded | Self::Any => None,
         }
     }
+}
+
+/// What comes before the elements of an array whose shape varies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Framing {
+    /// Nothing: it has one axis.
+    Bare,
+    Mds,
+    Npy,
+    LitDataNumpy,
+    LitDataTensor,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

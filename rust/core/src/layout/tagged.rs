@@ -83,6 +83,6 @@ impl<'a> Token<'a> {
     }
 }
 
-pub(crate) fn too_deep() -> crate::format::Flaw {
+pub(crate) fn too_deep() -> crate::error::Flaw {
     format!("it is nested deeper than the limit of {MAX_DEPTH}")
 }

@@ -10,8 +10,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::catalog::Catalog;
-use crate::error::{Error, Result};
-use crate::format::Flaw;
+use crate::error::{Error, Flaw, Result};
 use crate::layout::Layout;
 use crate::shards::in_place::InPlace;
 use crate::source::SourceFile;

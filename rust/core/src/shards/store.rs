@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::order::Pick;
-use crate::pass::feed::Owed;
+use crate::shards::check::Owed;
 use crate::shards::loader::{Effort, Loader, Want};
 use crate::shards::shard::{Residence, Shard};
 use crate::source::SourceFile;

@@ -10,10 +10,9 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
 use super::{Found, Source, Version, directory};
 use crate::error::{Error, Interrupt, Result};
-use crate::format::FileInfo;
+use crate::io::Sink;
 use crate::io::compression::Compression;
 use crate::io::hash::{Algorithm, Hasher};
-use crate::storage::pool::Sink;
 use crate::sys::mapping::Bytes;
 
 /// Small enough to stay in the CPU's cache between decoding and writing.
@@ -22,6 +21,16 @@ const PIECE_BYTES: usize = 1 << 17;
 const LONG_RANGE_BYTES: u64 = 16 << 20;
 
 type Observer<'a> = &'a mut dyn FnMut(&[u8]);
+
+/// What an index says of a file.
+#[derive(Clone, Copy)]
+pub struct FileInfo<'a> {
+    /// Relative to the dataset's directory, and never outside it.
+    pub name: &'a str,
+    pub bytes: u64,
+    /// The hash to check when the file is read whole, in hex.
+    pub hash: Option<(Algorithm, &'a str)>,
+}
 
 #[derive(Clone)]
 pub struct SourceFile {

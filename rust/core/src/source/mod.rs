@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use directory::Directory;
-pub use file::SourceFile;
+pub use file::{FileInfo, SourceFile};
 
 use crate::error::{Interrupt, Result};
 

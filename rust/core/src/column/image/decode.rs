@@ -12,7 +12,7 @@ use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::PIXEL_BYTES;
 use super::geometry::{Operation, Window};
-use crate::format::Flaw;
+use crate::error::Flaw;
 use crate::io::buffer::check_room;
 
 const MAX_PIXELS: u64 = 1 << 27;

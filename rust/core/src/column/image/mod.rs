@@ -11,7 +11,7 @@ use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer
 
 pub use geometry::{Crop, Operation};
 
-use crate::format::Flaw;
+use crate::error::Flaw;
 use crate::io::buffer::UNCHECKED_BYTES;
 use crate::sys::mapping::Bytes;
 

@@ -3,17 +3,15 @@
 use serde::Deserialize;
 
 use super::{LitData, chunk, columns, packed_stem};
-use crate::error::{Error, Interrupt, Result};
+use crate::error::{Error, Flaw, Interrupt, Result};
 use crate::format::json::JsonReader;
 use crate::format::listing::check_inside;
 use crate::format::parquet::Parquet;
 use crate::format::survey::Piece;
-use crate::format::{
-    FileInfo, Flaw, Format, Listing, Opening, Part, ShardInfo, Unindexed, refusal, tokens,
-};
+use crate::format::{Format, Listing, Opening, Part, ShardInfo, Unindexed, refusal, tokens};
 use crate::layout::schema::{ArrayType, Kind, Schema};
 use crate::layout::{Layout, records, table_bytes};
-use crate::source::{Found, SourceFile};
+use crate::source::{FileInfo, Found, SourceFile};
 
 /// A guess, for the room that a compressed chunk will take.
 const USUAL_RATIO: u64 = 2;

@@ -4,7 +4,6 @@ mod chunk;
 mod columns;
 mod index;
 
-pub(crate) use columns::read_array_header;
 pub use index::Index;
 
 use super::{Format, ShardInfo, Task};

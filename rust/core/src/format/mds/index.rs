@@ -9,13 +9,14 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Mds, column, text};
-use crate::error::Error;
+use crate::error::{Error, Flaw};
 use crate::format::json::{JsonReader, without_position};
 use crate::format::listing::check_inside;
-use crate::format::{FileInfo, Flaw, Listing, Part, ShardInfo};
+use crate::format::{Listing, Part, ShardInfo};
 use crate::io::hash::Algorithm;
 use crate::layout::schema::{Kind, Schema};
 use crate::layout::{Layout, table_bytes};
+use crate::source::FileInfo;
 
 const VERSION: u64 = 2;
 const FORMATS: [&str; 5] = ["mds", "json", "csv", "tsv", "xsv"];

@@ -5,8 +5,7 @@ mod index;
 mod text;
 mod writer;
 
-pub(crate) use encoding::read_array_header;
-pub use encoding::{array_header, column};
+pub use encoding::column;
 pub(super) use index::Parser;
 pub use writer::{FileRecord, Finished, ShardBuilder};
 

@@ -2,9 +2,9 @@
 
 use memchr::memmem;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Flaw, Result};
+use crate::format::Task;
 use crate::format::json_values::ObjectWriter;
-use crate::format::{Flaw, Task};
 use crate::layout::Records;
 use crate::layout::records::Form;
 use crate::layout::schema::{Column, Kind};

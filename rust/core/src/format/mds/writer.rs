@@ -1,6 +1,6 @@
 //! Builds one shard in memory.
 
-use crate::format::Flaw;
+use crate::error::Flaw;
 use crate::io::compression::Compression;
 use crate::io::hash::Algorithm;
 use crate::layout::schema::Schema;

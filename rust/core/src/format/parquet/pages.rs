@@ -12,7 +12,7 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMeta
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::thrift::{self, Thrift};
-use crate::format::Flaw;
+use crate::error::Flaw;
 use crate::io::buffer::UNCHECKED_BYTES;
 use crate::io::compression::{DEFLATE_MAX_RATIO, LZ4_MAX_RATIO, SNAPPY_MAX_RATIO, ZSTD_MAX_RATIO};
 

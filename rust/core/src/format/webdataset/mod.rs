@@ -11,15 +11,15 @@ use self::members::{Member, check_end, each_member, not_a_tar};
 use super::json::BYTE_ORDER_MARK;
 use super::survey::Piece;
 use super::{
-    Flaw, Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, json_values,
-    refusal,
+    Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, json_values, refusal,
 };
-use crate::error::{Error, Interrupt, Result};
+use crate::error::{Error, Flaw, Interrupt, Result};
 use crate::io::compression::Compression;
+use crate::layout::header::npy;
 use crate::layout::records::{Form, MAX_RECORD_BYTES, overhead, too_large};
-use crate::layout::schema::{Column, Kind};
+use crate::layout::schema::{Column, Framing, Kind};
 use crate::layout::tagged::Token;
-use crate::layout::{Framing, Layout, Records, npy};
+use crate::layout::{Layout, Records};
 use crate::source::{Found, SourceFile};
 
 const BUFFER_BYTES: usize = 1 << 15;

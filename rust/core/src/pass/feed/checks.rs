@@ -13,8 +13,7 @@ use rustc_hash::FxHashSet;
 use super::{Feed, Needs, Output};
 use crate::error::{Error, Interrupt, Result};
 use crate::order::{Pick, Plan};
-use crate::shards::check::{self, Check, Step};
-use crate::shards::in_place::InPlace;
+use crate::shards::check::{self, Owed, Step};
 use crate::shards::shard::{Shard, TRUNCATED};
 use crate::sys::locked;
 
@@ -47,28 +46,6 @@ struct Queue {
     failed: Option<(Owed, Error)>,
     /// Then the loop knows that the pass cannot be trusted.
     has_raised: bool,
-}
-
-pub struct Owed {
-    shard: Arc<Shard>,
-    /// A sample that was read from it, and its chunk.
-    pick: Pick,
-    chunk: u64,
-    check: Check,
-    /// Set while another process is at it.
-    retry_at: Option<Instant>,
-    /// How many passes have left it undone.
-    passes: u32,
-}
-
-impl Owed {
-    fn new(shard: Arc<Shard>, pick: Pick, chunk: u64) -> Self {
-        Self { shard, pick, chunk, check: Check::default(), retry_at: None, passes: 0 }
-    }
-
-    fn place(&self) -> &InPlace {
-        self.shard.in_place.as_ref().expect("only a shard in place is checked")
-    }
 }
 
 impl Checks {

@@ -14,7 +14,6 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 
 use checks::Checks;
-pub(crate) use checks::Owed;
 use early::Early;
 use extracts::Extracts;
 use phases::Phases;

@@ -1,6 +1,7 @@
 //! Checks a shard that is mapped in place against its hash, in short steps, and once per node.
 
 mod marks;
+mod pending;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use marks::Mark;
+pub use pending::Owed;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Result};

@@ -24,7 +24,8 @@ use room::{Disk, evict};
 pub use root::Root;
 
 use crate::error::{Error, Interrupt, Kind, Result, size};
-use crate::storage::pool::{Outcome, STALL, Sink};
+use crate::io::Sink;
+use crate::storage::pool::{Outcome, STALL};
 use crate::storage::region::{Directory, Region, roots};
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;

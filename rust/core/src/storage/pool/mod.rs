@@ -15,6 +15,7 @@ use tier::Tier;
 pub use tier::{Budget, Key};
 
 use crate::error::{Error, Kind, Result};
+use crate::io::Sink;
 use crate::storage::region::{Region, cleaner, job_name, roots};
 use crate::sys::lock::Access;
 use crate::sys::locked;
@@ -50,9 +51,6 @@ impl<T> Outcome<T> {
         }
     }
 }
-
-/// Receives a shard's decoded bytes, piece by piece.
-pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 #[derive(Default)]
 pub struct Pool {

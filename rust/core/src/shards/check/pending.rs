@@ -1,0 +1,31 @@
+//! A check that a pass has put off. It may outlive the pass.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Check;
+use crate::order::Pick;
+use crate::shards::in_place::InPlace;
+use crate::shards::shard::Shard;
+
+pub struct Owed {
+    pub shard: Arc<Shard>,
+    /// A sample that was read from it, and its chunk.
+    pub pick: Pick,
+    pub chunk: u64,
+    pub check: Check,
+    /// Set while another process is at it.
+    pub retry_at: Option<Instant>,
+    /// How many passes have left it undone.
+    pub passes: u32,
+}
+
+impl Owed {
+    pub fn new(shard: Arc<Shard>, pick: Pick, chunk: u64) -> Self {
+        Self { shard, pick, chunk, check: Check::default(), retry_at: None, passes: 0 }
+    }
+
+    pub fn place(&self) -> &InPlace {
+        self.shard.in_place.as_ref().expect("only a shard in place is checked")
+    }
+}
