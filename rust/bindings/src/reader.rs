@@ -24,7 +24,7 @@ use crate::order::{Plan, Selection};
 use crate::passes::Pass;
 use crate::projection::project;
 use crate::regions::job_settings;
-use crate::sources::{Place, StampFields, stamp_fields};
+use crate::sources::{StreamSpec, VersionFields, version_fields};
 use crate::targets::Pending;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -48,7 +48,7 @@ pub struct Reader {
 impl Reader {
     #[new]
     fn new(
-        places: Vec<Place>,
+        specs: Vec<StreamSpec>,
         options: Options,
         resolve: &Bound<PyAny>,
         decoder_for: &Bound<PyAny>,
@@ -57,7 +57,7 @@ impl Reader {
         on_progress: Py<PyAny>,
     ) -> PyResult<Self> {
         let Options { sample_info, cache_limit } = options;
-        let places = places.into_iter().map(TryInto::try_into).collect::<PyResult<Vec<_>>>()?;
+        let specs = specs.into_iter().map(TryInto::try_into).collect::<PyResult<Vec<_>>>()?;
         let raised = OnceLock::new();
         let catalog = interruptibly(resolve.py(), |interrupt| {
             let (progress, shown) = (Progress::default(), Cell::new(Instant::now()));
@@ -72,7 +72,7 @@ impl Reader {
                 }
                 raised.get().is_some() || interrupt()
             };
-            Catalog::open(&places, cache_limit, &progress, &showing)
+            Catalog::open(&specs, cache_limit, &progress, &showing)
         });
         let catalog = raised.into_inner().map_or(catalog, Err)?;
         let projection = project(&catalog, resolve)?;
@@ -142,7 +142,7 @@ impl Reader {
 
     /// Where the stream's files were found.
     fn root(&self, stream: usize) -> &std::ffi::OsStr {
-        self.dataset.catalog.streams[stream].origin.source.root().as_os_str()
+        self.dataset.catalog.streams[stream].files.source.root().as_os_str()
     }
 
     fn format(&self, stream: usize) -> &str {
@@ -177,7 +177,7 @@ impl Reader {
 
     /// A file beside the stream's index.
     fn read_file(&self, py: Python, stream: usize, name: &str) -> PyResult<Vec<u8>> {
-        let source = &self.dataset.catalog.streams[stream].origin.source;
+        let source = &self.dataset.catalog.streams[stream].files.source;
         interruptibly(py, |interrupt| {
             SourceFile::find(source, name, interrupt)?.read_all(interrupt)
         })
@@ -192,12 +192,12 @@ impl Reader {
     }
 
     #[getter]
-    fn stamps(&self) -> Vec<StampFields> {
+    fn stamps(&self) -> Vec<VersionFields> {
         self.dataset
             .catalog
             .streams
             .iter()
-            .map(|stream| stamp_fields(stream.origin.stamp))
+            .map(|stream| version_fields(stream.files.built_on))
             .collect()
     }
 

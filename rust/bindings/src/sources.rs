@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use shmstream_core::catalog::origin::{self, Stamp};
+use shmstream_core::catalog::stream_files::{self, StreamVersion};
 use shmstream_core::format::Options;
 use shmstream_core::source::remote::{Endpoint, Remote, Revision, Service};
 use shmstream_core::source::{Directory, Source, SourceFile};
@@ -16,7 +16,7 @@ use crate::projection::dtype_named;
 type Pairs = Vec<(String, String)>;
 /// An object's ETag and version.
 type RevisionFields = (Option<String>, Option<String>);
-pub type StampFields = (u64, u64, i64, i64, u64);
+pub type VersionFields = (u64, u64, i64, i64, u64);
 
 #[derive(FromPyObject)]
 struct Address {
@@ -136,18 +136,18 @@ struct Files {
 }
 
 #[derive(FromPyObject)]
-pub struct Place(
+pub struct StreamSpec(
     Root,
     Option<(String, Root)>,
     Files,
     Option<(PathBuf, Option<PathBuf>)>,
-    Option<StampFields>,
+    Option<VersionFields>,
 );
 
-impl TryFrom<Place> for origin::Place {
+impl TryFrom<StreamSpec> for stream_files::StreamSpec {
     type Error = PyErr;
 
-    fn try_from(Place(root, split, files, local, stamp): Place) -> PyResult<Self> {
+    fn try_from(StreamSpec(root, split, files, local, built_on): StreamSpec) -> PyResult<Self> {
         let options = Options {
             patterns: files.patterns,
             are_globs: files.are_globs,
@@ -160,13 +160,20 @@ impl TryFrom<Place> for origin::Place {
             hash: files.validate_hash.as_deref().map(str::parse).transpose().or_raise()?,
             is_tolerant: files.is_tolerant,
         };
-        let stamp = stamp.map(|(index_hash, index_write_tag, index_modified, built, nonce)| {
-            Stamp { index_hash, index_write_tag, index_modified, built, nonce }
-        });
-        Ok(Self { source: root.into(), local, stamp, options })
+        let built_on =
+            built_on.map(|(index_hash, index_write_tag, index_modified, built, nonce)| {
+                StreamVersion { index_hash, index_write_tag, index_modified, built, nonce }
+            });
+        Ok(Self { source: root.into(), local, built_on, options })
     }
 }
 
-pub fn stamp_fields(stamp: Stamp) -> StampFields {
-    (stamp.index_hash, stamp.index_write_tag, stamp.index_modified, stamp.built, stamp.nonce)
+pub fn version_fields(built_on: StreamVersion) -> VersionFields {
+    (
+        built_on.index_hash,
+        built_on.index_write_tag,
+        built_on.index_modified,
+        built_on.built,
+        built_on.nonce,
+    )
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
-use crate::catalog::origin::Staging;
+use crate::catalog::stream_files::Caching;
 use crate::column::projection::Projection;
 use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::layout;
@@ -13,8 +13,8 @@ use crate::layout::schema;
 use crate::order::{Order, Pick, Plan, Room, Settings, Share};
 use crate::pass::feed::{Feed, Output};
 use crate::shards::in_place::InPlace;
-use crate::shards::shard::{Choice, Shard};
-use crate::shards::store::Store;
+use crate::shards::open::OpenShards;
+use crate::shards::shard::{Shard, Subset};
 use crate::storage::pool::JobSettings;
 use crate::storage::region::Region;
 use crate::sys::fork::PerProcess;
@@ -41,7 +41,7 @@ impl std::fmt::Display for Shortfall {
 pub struct Dataset {
     pub catalog: Arc<Catalog>,
     pub projection: Arc<Projection>,
-    store: PerProcess<Mutex<Option<Arc<Store>>>>,
+    store: PerProcess<Mutex<Option<Arc<OpenShards>>>>,
 }
 
 impl Dataset {
@@ -56,11 +56,11 @@ impl Dataset {
         if let Some(store) = self.store().ok().filter(|store| store.job == job) {
             return store.refresh();
         }
-        let store = Arc::new(Store::new(self.catalog.clone(), job));
+        let store = Arc::new(OpenShards::new(self.catalog.clone(), job));
         let _previous = locked(self.store.get()).replace(store);
     }
 
-    fn store(&self) -> Result<Arc<Store>> {
+    fn store(&self) -> Result<Arc<OpenShards>> {
         let store = locked(self.store.get()).clone();
         store.ok_or_else(|| Error::new(Kind::Usage, "this process has not joined a job"))
     }
@@ -91,7 +91,7 @@ impl Dataset {
         let (store, mut order) = (self.store()?, Order::new(settings));
         let streams = self.catalog.streams.iter();
         let sample_bytes =
-            streams.map(|s| u64::from(s.origin.staging == Staging::Always) * s.mean_sample_bytes());
+            streams.map(|s| u64::from(s.files.caching == Caching::Always) * s.mean_sample_bytes());
         let room = Room {
             bytes: store.cache_room_bytes(),
             sample_bytes: sample_bytes.collect(),
@@ -119,11 +119,13 @@ impl Dataset {
         let shard = match self.catalog.stream_of(pick.shard).is_read_singly() {
             true => store
                 .loader
-                .read_singly(pick.shard, &Choice::new([pick.index]), interrupt)
+                .read_singly(pick.shard, &Subset::new([pick.index]), interrupt)
                 .map(Arc::new),
             false => checked_shard_of(&store, pick, interrupt),
         };
-        shard.map(|shard| one_row(pick, shard)).map_err(|error| self.catalog.blame(pick, error))
+        shard
+            .map(|shard| one_row(pick, shard))
+            .map_err(|error| self.catalog.name_sample(pick, error))
     }
 
     /// Reads a whole shard from its source, and checks all that a pass would, and its hash.
@@ -143,7 +145,7 @@ impl Dataset {
             });
             let pick = Pick { shard: number, index };
             checked.map_err(|flaw| {
-                self.catalog.blame(pick, self.catalog.flawed(pick, &shard.path, &flaw))
+                self.catalog.name_sample(pick, self.catalog.flawed(pick, &shard.path, &flaw))
             })?;
         }
         Ok(())
@@ -159,9 +161,9 @@ fn may_be_looked_up(shard: &Shard) -> bool {
 }
 
 /// A lookup has no later moment at which to raise.
-fn checked_shard_of(store: &Store, pick: Pick, interrupt: Interrupt) -> Result<Arc<Shard>> {
+fn checked_shard_of(store: &OpenShards, pick: Pick, interrupt: Interrupt) -> Result<Arc<Shard>> {
     // One that has failed its check may have been restored.
-    store.peek(pick).inspect(|shard| shard.in_place.iter().for_each(InPlace::look));
+    store.peek(pick).inspect(|shard| shard.in_place.iter().for_each(InPlace::stat));
     let shard = store.shard_of(pick, interrupt)?;
     if !may_be_looked_up(&shard) {
         store.loader.checker.finish(&shard, interrupt)?;

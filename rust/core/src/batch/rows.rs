@@ -21,8 +21,8 @@ pub struct Rows {
     pub(crate) are_collated: bool,
     /// Whether the caller supplies the memory of a batch's arrays.
     pub(crate) are_supplied: bool,
-    /// See [`InPlace::look_after_reading`].
-    pub(crate) may_skip_looks: bool,
+    /// See [`InPlace::stat_after_reading`].
+    pub(crate) may_skip_stats: bool,
     pub ends_in_padding: bool,
     /// For each pick, what its random choices are made from. Empty if none will be.
     pub keys: Vec<u64>,
@@ -62,7 +62,7 @@ impl Rows {
     /// The error for something wrong with a row's stored bytes.
     pub fn flawed(&self, catalog: &Catalog, row: usize, flaw: Flaw) -> Error {
         let shard = self.shard(row);
-        shard.in_place.iter().for_each(InPlace::look);
+        shard.in_place.iter().for_each(InPlace::stat);
         let flaw = if shard.is_intact() { flaw } else { TRUNCATED.into() };
         let error = match shard.is_lost() {
             true => {
@@ -75,13 +75,13 @@ impl Rows {
             }
             false => catalog.flawed(self.picks[row], &shard.path, &flaw),
         };
-        catalog.blame(self.picks[row], error)
+        catalog.name_sample(self.picks[row], error)
     }
 
     /// For when all of their values have been copied.
     pub(super) fn check_intact(&self, catalog: &Catalog) -> Result<()> {
         let in_place = self.shards.iter().filter_map(|shard| shard.in_place.as_ref());
-        InPlace::look_after_reading(in_place, self.may_skip_looks);
+        InPlace::stat_after_reading(in_place, self.may_skip_stats);
         let damaged = self.shards.iter().position(|shard| !shard.is_intact());
         let row = damaged.and_then(|place| self.places.iter().position(|&p| p as usize == place));
         row.map_or(Ok(()), |row| Err(self.flawed(catalog, row, Flaw::new())))

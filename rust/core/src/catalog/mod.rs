@@ -1,6 +1,6 @@
 //! The shards of all of a dataset's streams, numbered as one list.
 
-pub mod origin;
+pub mod stream_files;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::catalog::origin::{Origin, Place, Staging, Stored};
+use crate::catalog::stream_files::{Caching, ShardFile, StreamFiles, StreamSpec};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::{Listing, Progress, ShardInfo, Task};
 use crate::layout;
@@ -42,7 +42,7 @@ pub struct Catalog {
 }
 
 pub struct Stream {
-    pub origin: Origin,
+    pub files: StreamFiles,
     pub listing: Listing,
     pub whole: Arc<Selection>,
     first_id: u64,
@@ -53,7 +53,7 @@ pub struct Stream {
 impl Stream {
     /// Whether each sample is read from its own file, when it is needed.
     pub fn is_read_singly(&self) -> bool {
-        self.listing.format.has_file_per_sample() && self.origin.staging == Staging::Never
+        self.listing.format.has_file_per_sample() && self.files.caching == Caching::Never
     }
 
     /// Where the catalog's shard of that number is in the listing.
@@ -68,28 +68,28 @@ impl Stream {
 
 impl Catalog {
     pub fn open(
-        places: &[Place],
+        places: &[StreamSpec],
         cache_limit_bytes: Option<u64>,
         progress: &Progress,
         interrupt: Interrupt,
     ) -> Result<Self> {
         let (mut staged, mut roots) = (Vec::new(), Vec::new());
         for place in places {
-            let (staging, root) = place.staging()?;
-            staged.push((place, staging));
+            let (caching, root) = place.caching()?;
+            staged.push((place, caching));
             let sources =
                 place.options.split.iter().map(|(_, parent)| parent).chain([&place.source]);
             roots.extend(sources.filter_map(|source| Some((source.identity(), root.clone()?))));
         }
         let cache = (!roots.is_empty()).then(|| Cache::new(roots, cache_limit_bytes));
         let threads = threads_for(places.iter().map(|place| &place.source));
-        let opened = parallel::map(&staged, threads, interrupt, |&(place, staging), interrupt| {
-            Origin::open(place, staging, cache.as_ref(), progress, interrupt)
+        let opened = parallel::map(&staged, threads, interrupt, |&(place, caching), interrupt| {
+            StreamFiles::open(place, caching, cache.as_ref(), progress, interrupt)
         })?;
 
         let (mut schemas, mut layouts, mut streams) = (Vec::new(), Vec::new(), Vec::new());
         let (mut first_id, mut first_shard) = (0, 0);
-        for (origin, listing) in opened {
+        for (files, listing) in opened {
             let whole = Arc::new(Selection::whole(first_shard, listing.sizes()));
             let first_schema = schemas.len() as u32;
             schemas.extend_from_slice(&listing.schemas);
@@ -98,7 +98,7 @@ impl Catalog {
             if next.0 > MAX_SAMPLES {
                 return Err(Error::config("a dataset can have at most 2^52 samples"));
             }
-            streams.push(Stream { origin, listing, whole, first_id, first_shard, first_schema });
+            streams.push(Stream { files, listing, whole, first_id, first_shard, first_schema });
             (first_id, first_shard) = next;
         }
         let is_checked_before_use = AtomicBool::new(false);
@@ -117,7 +117,7 @@ impl Catalog {
     }
 
     fn check_cache_room(&self) -> Result<()> {
-        let staged = self.streams.iter().filter(|stream| stream.origin.staging == Staging::Always);
+        let staged = self.streams.iter().filter(|stream| stream.files.caching == Caching::Always);
         let listings = staged.map(|stream| &stream.listing);
         let shards = listings.clone().map(|listing| listing.shard_count() as u64).sum::<u64>();
         let (Some(cache), Some(largest)) =
@@ -139,7 +139,7 @@ impl Catalog {
 
     /// Whether any shard may go to the job's pool.
     pub fn needs_pool(&self) -> bool {
-        let is_pooled = |s: &Stream| s.origin.staging != Staging::Always && !s.is_read_singly();
+        let is_pooled = |s: &Stream| s.files.caching != Caching::Always && !s.is_read_singly();
         self.streams.iter().any(|s| s.listing.needs_decoding && is_pooled(s))
     }
 
@@ -161,18 +161,18 @@ impl Catalog {
     }
 
     /// Adds to an error which sample was being read.
-    pub fn blame(&self, pick: Pick, error: Error) -> Error {
+    pub fn name_sample(&self, pick: Pick, error: Error) -> Error {
         let (id, index) = (self.id_of(pick), pick.index);
         error.during(format_args!("cannot read sample {id} (number {index} in its shard)"))
     }
 
     /// The error for a flaw in a sample of the shard that is stored at `path`.
     pub fn flawed(&self, pick: Pick, path: &Path, flaw: &str) -> Error {
-        let Stream { listing, origin, .. } = self.stream_of(pick.shard);
+        let Stream { listing, files, .. } = self.stream_of(pick.shard);
         match self.shard(pick.shard).part {
             Some(part) if listing.format.has_file_per_sample() => {
                 let (name, _) = listing.file(part.files.start + pick.index);
-                Error::corrupt(&origin.source.root().join(name), flaw)
+                Error::corrupt(&files.source.root().join(name), flaw)
             }
             Some(part) if listing.format.has_rows() => {
                 let row = part.first + u64::from(pick.index);
@@ -186,12 +186,12 @@ impl Catalog {
     pub fn task<'a>(
         &'a self,
         number: u32,
-        stored: &'a Stored,
+        stored: &'a ShardFile,
         interrupt: Interrupt<'a>,
     ) -> Option<Task<'a>> {
         let Stream { listing, first_shard, .. } = self.stream_of(number);
         let info = listing.shard((number - first_shard) as usize);
-        let (Stored { file, is_compressed }, part) = (stored, info.part?);
+        let (ShardFile { file, is_compressed }, part) = (stored, info.part?);
         let schema = &self.schemas[self.shard(number).schema as usize];
         let is_compressed = *is_compressed;
         Some(Task { listing, info, part, file, is_compressed, schema, chosen: None, interrupt })
@@ -199,7 +199,7 @@ impl Catalog {
 
     /// The length of each of a stream's arrays, if its format stores them apart.
     pub fn lengths(&self, stream: usize, interrupt: Interrupt) -> Result<Option<Vec<u32>>> {
-        let Stream { listing, first_shard, origin, .. } = &self.streams[stream];
+        let Stream { listing, first_shard, files, .. } = &self.streams[stream];
         let numbers = Vec::from_iter(*first_shard..first_shard + listing.shard_count() as u32);
         let lengths = |&number: &u32, interrupt: Interrupt| {
             let stored = self.find_all(&[number], true, interrupt).remove(0)?;
@@ -211,61 +211,57 @@ impl Catalog {
         if first.map_or(Ok(None), |number| lengths(number, interrupt))?.is_none() {
             return Ok(None);
         }
-        let threads = if origin.source.is_mounted() { 1 } else { parallel::REQUESTS };
+        let threads = if files.source.is_mounted() { 1 } else { parallel::REQUESTS };
         let all: Option<Vec<_>> =
             parallel::map(&numbers, threads, interrupt, lengths)?.into_iter().collect();
         Ok(all.map(|shards| shards.concat()))
     }
 
     pub fn path_of(&self, shard: u32, file: FileInfo) -> PathBuf {
-        self.origin_of(shard).source.root().join(file.name)
+        self.files_of(shard).source.root().join(file.name)
     }
 
-    pub fn origin_of(&self, shard: u32) -> &Origin {
-        &self.stream_of(shard).origin
+    pub fn files_of(&self, shard: u32) -> &StreamFiles {
+        &self.stream_of(shard).files
     }
 
-    /// The files that hold some shards of one stream. See [`Origin::find_all`].
+    /// The files that hold some shards of one stream. See [`StreamFiles::find_all`].
     pub fn find_all(
         &self,
         numbers: &[u32],
         will_hash: bool,
         interrupt: Interrupt,
-    ) -> Vec<Result<Stored>> {
+    ) -> Vec<Result<ShardFile>> {
         let stream = numbers.first().map(|&number| self.stream_of(number));
         let find = |stream: &Stream| {
             let places = Vec::from_iter(numbers.iter().map(|&number| stream.place_of(number)));
-            stream.origin.find_all(&places, &stream.listing, will_hash, interrupt)
+            stream.files.find_all(&places, &stream.listing, will_hash, interrupt)
         };
         stream.map(find).unwrap_or_default()
     }
 
     /// A hash of a little of a stream's stored bytes: two datasets can have the same index.
     pub fn content_hash(&self, stream: usize, interrupt: Interrupt) -> Result<u64> {
-        let Stream { listing, first_shard, origin, .. } = &self.streams[stream];
+        let Stream { listing, first_shard, files, .. } = &self.streams[stream];
         let shards = listing.shard_count();
         let probes = shards.min(PROBED_SHARDS);
         let number = |probe| first_shard + (probe * (shards - 1) / (probes - 1).max(1)) as u32;
         let found = self.find_all(&Vec::from_iter((0..probes).map(number)), true, interrupt);
         let found = found.into_iter().collect::<Result<Vec<_>>>()?;
         let mut ranges = Vec::new();
-        for Stored { file, .. } in &found {
+        for ShardFile { file, .. } in &found {
             let ends = [file.version.bytes / 2, file.version.bytes];
             ranges.extend(ends.map(|end| (file, end.saturating_sub(PROBE_BYTES)..end)));
         }
         let mut hasher = Xxh3::new();
-        origin
-            .source
-            .read_ranges(&ranges, interrupt)?
-            .iter()
-            .for_each(|bytes| hasher.update(bytes));
+        files.source.read_ranges(&ranges, interrupt)?.iter().for_each(|bytes| hasher.update(bytes));
         Ok(hasher.digest())
     }
 
     /// The stored size of each of a stream's samples, from the shards' tables alone. `None` unless
     /// the shards are uncompressed and alike.
     pub fn record_sizes(&self, stream: usize, interrupt: Interrupt) -> Result<Option<Vec<u32>>> {
-        let Stream { listing, first_shard, origin, .. } = &self.streams[stream];
+        let Stream { listing, first_shard, files, .. } = &self.streams[stream];
         let numbers = Vec::from_iter(*first_shard..first_shard + listing.shard_count() as u32);
         let is_alike = |&n: &u32| self.shard(n).schema == self.shard(*first_shard).schema;
         let has_table = |&n: &u32| self.shard(n).has_open_table();
@@ -283,7 +279,7 @@ impl Catalog {
             let table = |samples: u32| 0..layout::pointer(samples - 1).end;
             let ranges: Vec<_> = infos.clone().map(|(i, s)| (&s.file, table(i.samples))).collect();
             for (table, (info, stored)) in
-                origin.source.read_ranges(&ranges, interrupt)?.iter().zip(infos)
+                files.source.read_ranges(&ranges, interrupt)?.iter().zip(infos)
             {
                 for pointer in (0..info.samples).map(layout::pointer) {
                     let pointer = &table[pointer.start as usize..pointer.end as usize];
@@ -300,9 +296,9 @@ impl Catalog {
 
     /// Checks that every index is still the one that the dataset was built on.
     pub fn check_unchanged(&self, interrupt: Interrupt) -> Result<()> {
-        let threads = threads_for(self.streams.iter().map(|stream| &stream.origin.source));
+        let threads = threads_for(self.streams.iter().map(|stream| &stream.files.source));
         let check = |stream: &Stream, interrupt: Interrupt| {
-            stream.origin.check_unchanged(stream.listing.lacks_hashes, interrupt)
+            stream.files.check_unchanged(stream.listing.lacks_hashes, interrupt)
         };
         parallel::map(&self.streams, threads, interrupt, check).map(drop)
     }

@@ -36,7 +36,7 @@ pub struct Pick {
 
 /// What a reader holds at a time: a shard, or those of its samples that one phase draws.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Unit {
+pub struct ShardKey {
     pub shard: u32,
     /// The stream's draw after the phase's last.
     pub phase: Option<NonZeroU64>,
@@ -121,7 +121,7 @@ impl Order {
     }
 
     /// Whether a draw between the cursors may read the unit, which is of that stream.
-    pub fn may_read(&self, stream: usize, unit: Unit, cursors: &Range<Cursors>) -> bool {
+    pub fn may_read(&self, stream: usize, unit: ShardKey, cursors: &Range<Cursors>) -> bool {
         let draws = cursors.start[stream]..cursors.end[stream];
         match unit.phase {
             Some(end) => draws.start < end.get(),

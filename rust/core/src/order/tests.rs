@@ -91,8 +91,8 @@ fn any_settings() -> impl Strategy<Value = Epoch> {
     })
 }
 
-fn whole_shard(shard: u32) -> Unit {
-    Unit { shard, phase: None }
+fn whole_shard(shard: u32) -> ShardKey {
+    ShardKey { shard, phase: None }
 }
 
 fn stream_of(streams: &[Vec<u32>], pick: Pick) -> usize {
@@ -177,7 +177,7 @@ proptest! {
         let cursors = plan.cursors(at..at + 20);
         for (pick, phase) in plan.picks(at..at + 20).into_iter().zip(plan.phases(at..at + 20)) {
             let stream = stream_of(&streams, pick);
-            let unit = Unit { shard: pick.shard, phase };
+            let unit = ShardKey { shard: pick.shard, phase };
             prop_assert!(plan.order().may_read(stream, unit, &cursors));
             prop_assert!(phase.is_none_or(|end| plan.order().phase_picks(stream, end).any(|p| p == pick)));
         }

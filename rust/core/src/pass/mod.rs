@@ -2,5 +2,4 @@
 
 pub mod feed;
 pub mod meter;
-mod pinned;
 pub mod ring;

@@ -94,7 +94,7 @@ impl InPlace {
         !self.is_read_since_look.load(Relaxed) && !self.has_changed()
     }
 
-    pub fn look(&self) {
+    pub fn stat(&self) {
         self.is_read_since_look.store(false, Relaxed);
         self.looked.store(now(), Relaxed);
         // The mapping of a file that was deleted keeps its bytes.
@@ -108,7 +108,7 @@ impl InPlace {
     }
 
     /// Looks at files that were just read. With `may_skip`, only as far as the looks last.
-    pub fn look_after_reading<'a>(shards: impl Iterator<Item = &'a Self>, may_skip: bool) {
+    pub fn stat_after_reading<'a>(shards: impl Iterator<Item = &'a Self>, may_skip: bool) {
         let (now, used_until) = (now(), USED_UNTIL.load(Relaxed));
         // The upper end is for a clock that was set back.
         let is_skipping = may_skip && (now..now + SECOND).contains(&used_until);
@@ -120,7 +120,7 @@ impl InPlace {
                 (false, false) => 0,
             };
             if (now - shard.looked.load(Relaxed)).abs() >= interval {
-                shard.look();
+                shard.stat();
                 looks += 1;
             } else if !shard.is_read_since_look.load(Relaxed) {
                 shard.is_read_since_look.store(true, Relaxed);

@@ -8,14 +8,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::catalog::Catalog;
-use crate::catalog::origin::{Staging, Stored};
+use crate::catalog::stream_files::{Caching, ShardFile};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::{Part, Task};
 use crate::io::Sink;
 use crate::layout::Records;
 use crate::shards::check::Checker;
 use crate::shards::in_place::InPlace;
-use crate::shards::shard::{Choice, Residence, Shard};
+use crate::shards::shard::{Residence, Shard, Subset};
 use crate::source::SourceFile;
 use crate::storage::cache::{Cache, Name};
 use crate::storage::pool::{JobSettings, Key, Outcome, Pool};
@@ -35,19 +35,19 @@ pub enum Effort {
 }
 
 /// A shard to load.
-pub struct Want {
+pub struct Request {
     pub number: u32,
     /// What to cache of it, if not all.
-    pub choice: Option<Arc<Choice>>,
+    pub choice: Option<Arc<Subset>>,
     /// Whether only a sample or two of it will be read.
     pub is_for_indexing: bool,
     pub since: Instant,
     /// Looked up once, so that waiting puts no load on a server.
-    stored: OnceCell<Stored>,
+    stored: OnceCell<ShardFile>,
 }
 
-impl Want {
-    pub fn new(number: u32, choice: Option<Arc<Choice>>) -> Self {
+impl Request {
+    pub fn new(number: u32, choice: Option<Arc<Subset>>) -> Self {
         Self {
             number,
             choice,
@@ -61,12 +61,12 @@ impl Want {
         Self { is_for_indexing: true, ..Self::new(number, None) }
     }
 
-    pub fn note_found(&self, stored: &Stored) {
+    pub fn note_found(&self, stored: &ShardFile) {
         self.stored.get_or_init(|| stored.clone());
     }
 }
 
-pub struct Loader {
+pub struct ShardLoader {
     catalog: Arc<Catalog>,
     pub pool: Pool,
     pub checker: Checker,
@@ -76,10 +76,10 @@ pub struct Loader {
     bad_copies: Mutex<FxHashSet<u128>>,
 }
 
-impl Loader {
+impl ShardLoader {
     pub fn new(catalog: Arc<Catalog>, job: &JobSettings) -> Self {
         // A stated limit is for the whole disk use, and downloads have more need of it.
-        let caches = catalog.streams.iter().any(|s| s.origin.staging == Staging::Always);
+        let caches = catalog.streams.iter().any(|s| s.files.caching == Caching::Always);
         let may_spill = catalog.needs_pool() && !(caches && job.disk_limit_bytes.is_some());
         let pool = Pool::join(job, may_spill);
         let checker = Checker::new(catalog.clone(), pool.first_region());
@@ -89,7 +89,7 @@ impl Loader {
 
     pub fn load(
         &self,
-        want: &Want,
+        want: &Request,
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
@@ -98,11 +98,11 @@ impl Loader {
 
     /// Reads a shard from its source, and keeps it nowhere.
     pub fn load_afresh(&self, number: u32, interrupt: Interrupt) -> Result<Shard> {
-        let want = Want::new(number, None);
+        let want = Request::new(number, None);
         until_sound(interrupt, || self.decode_privately(&want, interrupt))
     }
 
-    pub fn is_cached(&self, want: &Want, interrupt: Interrupt) -> Result<bool> {
+    pub fn is_cached(&self, want: &Request, interrupt: Interrupt) -> Result<bool> {
         let name = self.cache_name(want, interrupt)?;
         Ok(self.catalog.cache.as_ref().is_some_and(|cache| cache.contains(name))
             || self.mirrored(want.number).is_some())
@@ -110,15 +110,15 @@ impl Loader {
 
     fn load_once(
         &self,
-        want: &Want,
+        want: &Request,
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
-        let staging = self.catalog.origin_of(want.number).staging;
-        let is_staged = match staging {
-            Staging::Never => false,
-            Staging::Preferred => !want.is_for_indexing,
-            Staging::Always => true,
+        let caching = self.catalog.files_of(want.number).caching;
+        let is_staged = match caching {
+            Caching::Never => false,
+            Caching::Preferred => !want.is_for_indexing,
+            Caching::Always => true,
         };
         let Some(cache) = self.catalog.cache.as_ref().filter(|_| is_staged) else {
             return self.load_in_place(want, effort, interrupt);
@@ -126,14 +126,14 @@ impl Loader {
         if effort == Effort::OnlyIfPooled {
             return Ok(Outcome::Later);
         }
-        match (self.stage(cache, want, interrupt), staging, effort) {
-            (Ok(Outcome::NoRoom), Staging::Always, Effort::Anywhere) => {
+        match (self.stage(cache, want, interrupt), caching, effort) {
+            (Ok(Outcome::NoRoom), Caching::Always, Effort::Anywhere) => {
                 self.decode_privately(want, interrupt).map(Outcome::Got)
             }
             (Ok(Outcome::NoRoom), _, Effort::Anywhere) => {
                 self.load_in_place(want, effort, interrupt)
             }
-            (Err(error), Staging::Preferred, _)
+            (Err(error), Caching::Preferred, _)
                 if matches!(error.kind, Kind::Io | Kind::Denied) =>
             {
                 self.load_in_place(want, effort, interrupt)
@@ -144,15 +144,15 @@ impl Loader {
 
     fn load_in_place(
         &self,
-        want: &Want,
+        want: &Request,
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Shard>> {
-        let Stored { file, is_compressed } = self.find(want, interrupt)?;
+        let ShardFile { file, is_compressed } = self.find(want, interrupt)?;
         let info = self.catalog.shard(want.number);
         let is_rewritten = info.part.is_some_and(Part::is_rewritten);
         if !is_compressed && !is_rewritten {
-            let is_on_network = self.catalog.origin_of(want.number).is_on_network;
+            let is_on_network = self.catalog.files_of(want.number).is_on_network;
             return self.map(want, file, is_on_network).map(Outcome::Got);
         }
         let hash = self.identity(want.number, file);
@@ -171,14 +171,14 @@ impl Loader {
     }
 
     /// Leaves the check of its hash to the reader, who knows when that is needed.
-    fn map(&self, want: &Want, file: &SourceFile, is_on_network: bool) -> Result<Shard> {
-        let (origin, info) = (self.catalog.origin_of(want.number), self.catalog.shard(want.number));
+    fn map(&self, want: &Request, file: &SourceFile, is_on_network: bool) -> Result<Shard> {
+        let (files, info) = (self.catalog.files_of(want.number), self.catalog.shard(want.number));
         let span = info.part.map_or(file.whole(), |part| part.span.clone());
         let shard = self.shard(want, file, file.map(span)?, Residence::Source)?;
         let has_hash = info.raw.hash.is_some() && info.part.is_none();
         let is_checked_first = has_hash
-            && (origin.hashes_raw_files
-                || origin.source.is_mounted() && origin.may_have_replaced(file));
+            && (files.hashes_raw_files
+                || files.source.is_mounted() && files.may_have_replaced(file));
         let place = InPlace::new(want.number, file.clone(), is_on_network, is_checked_first);
         if !has_hash {
             place.verdict.get_or_init(|| Ok(()));
@@ -186,8 +186,8 @@ impl Loader {
         Ok(shard.mapped_in(place))
     }
 
-    fn stage(&self, cache: &Cache, want: &Want, interrupt: Interrupt) -> Result<Outcome<Shard>> {
-        let Want { number, choice, .. } = want;
+    fn stage(&self, cache: &Cache, want: &Request, interrupt: Interrupt) -> Result<Outcome<Shard>> {
+        let Request { number, choice, .. } = want;
         if let Some(shard) = self.map_own_copy(want, interrupt) {
             return Ok(Outcome::Got(shard));
         }
@@ -221,21 +221,21 @@ impl Loader {
     }
 
     /// By the index's hash, or else by the file's version.
-    fn cache_name(&self, want: &Want, interrupt: Interrupt) -> Result<Name> {
-        let (origin, info) = (self.catalog.origin_of(want.number), self.catalog.shard(want.number));
+    fn cache_name(&self, want: &Request, interrupt: Interrupt) -> Result<Name> {
+        let (files, info) = (self.catalog.files_of(want.number), self.catalog.shard(want.number));
         let content = match info.stored().hash {
             Some((algorithm, hex)) => format!("{} {hex}", algorithm.name()),
             // The part's own tag does.
             None if info.part.is_some_and(|part| !part.files.is_empty()) => String::new(),
             None => {
                 let version = &self.find(want, interrupt)?.file.version;
-                format!("{} {}", version.tag, u64::from(version.is_vague) * origin.stamp.nonce)
+                format!("{} {}", version.tag, u64::from(version.is_vague) * files.built_on.nonce)
             }
         };
         let choice = want.choice.as_ref().map(|choice| choice.id);
         let text = format!("{content} {} {choice:?} {}", info.raw.bytes, info.stored().name);
         let key = xxh3_128(text.as_bytes()) ^ self.recipe(want.number);
-        Ok(Name { place: origin.source.identity(), key })
+        Ok(Name { place: files.source.identity(), key })
     }
 
     /// Names what the shard is made of, and how.
@@ -254,7 +254,7 @@ impl Loader {
     }
 
     /// An extract of samples that are each a file.
-    pub fn read_singly(&self, number: u32, choice: &Choice, interrupt: Interrupt) -> Result<Shard> {
+    pub fn read_singly(&self, number: u32, choice: &Subset, interrupt: Interrupt) -> Result<Shard> {
         let mut bytes = Vec::new();
         let stored = self.catalog.find_all(&[number], true, interrupt).remove(0)?;
         let task = self.catalog.task(number, &stored, interrupt).expect("such a shard is a part");
@@ -275,15 +275,14 @@ impl Loader {
 
     /// The user's own copy of a shard, if the index has a hash to check it by.
     fn mirrored(&self, number: u32) -> Option<SourceFile> {
-        let (mirror, raw) =
-            (&self.catalog.origin_of(number).mirror, self.catalog.shard(number).raw);
+        let (mirror, raw) = (&self.catalog.files_of(number).mirror, self.catalog.shard(number).raw);
         let is_file = self.catalog.shard(number).part.is_none();
         let mirror = mirror.as_ref().filter(|_| raw.hash.is_some() && is_file)?;
         SourceFile::find(mirror, raw.name, &|| false).and_then(|file| file.listed_as(raw)).ok()
     }
 
     /// That copy, if it passes the check. Otherwise the source's is used.
-    fn map_own_copy(&self, want: &Want, interrupt: Interrupt) -> Option<Shard> {
+    fn map_own_copy(&self, want: &Request, interrupt: Interrupt) -> Option<Shard> {
         let is_untried = |file: &SourceFile| !locked(&self.bad_copies).contains(&file.identity());
         let file = self.mirrored(want.number).filter(is_untried)?;
         let shard = self.map(want, &file, roots::is_network(&file.path));
@@ -295,7 +294,7 @@ impl Loader {
         checked.ok()
     }
 
-    fn find<'a>(&self, want: &'a Want, interrupt: Interrupt) -> Result<&'a Stored> {
+    fn find<'a>(&self, want: &'a Request, interrupt: Interrupt) -> Result<&'a ShardFile> {
         if let Some(stored) = want.stored.get() {
             return Ok(stored);
         }
@@ -304,8 +303,8 @@ impl Loader {
     }
 
     /// A download that may do better next time fails as [`Kind::Lost`].
-    fn decode(&self, want: &Want, interrupt: Interrupt, sink: Sink) -> Result<()> {
-        let stored @ Stored { file, is_compressed } = self.find(want, interrupt)?;
+    fn decode(&self, want: &Request, interrupt: Interrupt, sink: Sink) -> Result<()> {
+        let stored @ ShardFile { file, is_compressed } = self.find(want, interrupt)?;
         self.check_not_damaged(want.number, file)?;
         let info = self.catalog.shard(want.number);
         let decoded = match self.catalog.task(want.number, stored, interrupt) {
@@ -335,7 +334,7 @@ impl Loader {
     }
 
     /// Grows with what is really decoded, because the size is only the index's word.
-    fn decode_privately(&self, want: &Want, interrupt: Interrupt) -> Result<Shard> {
+    fn decode_privately(&self, want: &Request, interrupt: Interrupt) -> Result<Shard> {
         let (file, info) = (&self.find(want, interrupt)?.file, self.catalog.shard(want.number));
         let no_memory = |_| Error::out_of_memory(info.raw.bytes, file.path.display());
         if info.part.is_some() && info.raw.bytes > memory::headroom_bytes() / 2 {
@@ -353,7 +352,7 @@ impl Loader {
 
     fn shard(
         &self,
-        want: &Want,
+        want: &Request,
         file: &SourceFile,
         bytes: Bytes,
         residence: Residence,
@@ -362,7 +361,7 @@ impl Loader {
     }
 }
 
-/// It ends, because [`Loader::decode`] counts the damaged downloads.
+/// It ends, because [`ShardLoader::decode`] counts the damaged downloads.
 fn until_sound<T>(interrupt: Interrupt, load: impl Fn() -> Result<T>) -> Result<T> {
     loop {
         match load() {

@@ -3,5 +3,5 @@
 pub mod check;
 pub mod in_place;
 pub mod loader;
+pub mod open;
 pub mod shard;
-pub mod store;

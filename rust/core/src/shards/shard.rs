@@ -31,7 +31,7 @@ pub struct Shard {
     /// If that is the source file.
     pub in_place: Option<InPlace>,
     samples: u32,
-    /// For an extract, how many samples it keeps and their [`Choice::id`].
+    /// For an extract, how many samples it keeps and their [`Subset::id`].
     kept: Option<(usize, u128)>,
 }
 
@@ -46,13 +46,13 @@ pub enum Residence {
 }
 
 /// Some of a shard's samples.
-pub struct Choice {
+pub struct Subset {
     /// Ascending, each once.
     pub indices: Vec<u32>,
     pub id: u128,
 }
 
-impl Choice {
+impl Subset {
     pub fn new(indices: impl IntoIterator<Item = u32>) -> Self {
         let mut indices = Vec::from_iter(indices);
         indices.sort_unstable();
@@ -83,7 +83,7 @@ impl Shard {
         source: Option<SourceFile>,
         bytes: Bytes,
         residence: Residence,
-        choice: Option<&Choice>,
+        choice: Option<&Subset>,
     ) -> Result<Self> {
         let info = catalog.shard(number);
         let layout = catalog.layouts[info.schema as usize];
@@ -102,7 +102,7 @@ impl Shard {
     }
 
     /// The bytes of an extract. `None` if one of its samples is damaged.
-    pub fn pack(&self, choice: &Choice) -> Option<Vec<u8>> {
+    pub fn pack(&self, choice: &Subset) -> Option<Vec<u8>> {
         let (mut bytes, mut ends) = (Vec::new(), Vec::with_capacity(choice.indices.len()));
         for &index in &choice.indices {
             self.append_record(index, &mut bytes)?;
@@ -119,14 +119,14 @@ impl Shard {
     }
 
     /// A private extract.
-    pub fn extract(&self, choice: &Choice) -> Option<Self> {
+    pub fn extract(&self, choice: &Subset) -> Option<Self> {
         let (bytes, kept) = (self.pack(choice)?.into(), Some((choice.indices.len(), choice.id)));
         let (path, source) = (self.path.clone(), self.source.clone());
         Some(Self { bytes, path, source, in_place: None, kept, ..*self })
     }
 
     /// Whether it is whole, or the extract of just this choice.
-    pub fn serves(&self, choice: Option<&Choice>) -> bool {
+    pub fn serves(&self, choice: Option<&Subset>) -> bool {
         self.kept.is_none_or(|(_, id)| choice.is_some_and(|choice| choice.id == id))
     }
 

@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 use super::{Feed, Needs, Output};
 use crate::error::{Error, Interrupt, Result};
 use crate::order::{Pick, Plan};
-use crate::shards::check::{self, Owed, Step};
+use crate::shards::check::{self, PendingCheck, Step};
 use crate::shards::shard::{Shard, TRUNCATED};
 use crate::sys::locked;
 
@@ -39,11 +39,11 @@ pub(super) struct Checks {
 #[derive(Default)]
 struct Queue {
     /// By the chunk at which each is due, and then by age. `None` while a thread has it.
-    owed: BTreeMap<(u64, u64), Option<Owed>>,
+    owed: BTreeMap<(u64, u64), Option<PendingCheck>>,
     added: u64,
     /// The addresses of their shards.
     shards: FxHashSet<usize>,
-    failed: Option<(Owed, Error)>,
+    failed: Option<(PendingCheck, Error)>,
     /// Then the loop knows that the pass cannot be trusted.
     has_raised: bool,
 }
@@ -75,7 +75,7 @@ impl Checks {
         let failed = queue.failed.as_ref().map_or(u64::MAX, |(owed, _)| owed.chunk);
         // The ring's lock orders these for its consumer.
         self.next_due.store(due.min(failed), Relaxed);
-        let is_work = |owed: &Owed| owed.retry_at.is_none();
+        let is_work = |owed: &PendingCheck| owed.retry_at.is_none();
         self.has_work.store(queue.owed.values().flatten().any(is_work), Relaxed);
         value
     }
@@ -83,7 +83,7 @@ impl Checks {
 
 impl Feed {
     /// Whether the chunk's shards may be read without a look at each file afterwards.
-    pub(super) fn may_skip_looks(&self, chunk: u64) -> bool {
+    pub(super) fn may_skip_stats(&self, chunk: u64) -> bool {
         chunk < self.checks.closing && !self.catalog().is_checked_before_use()
     }
 
@@ -108,36 +108,40 @@ impl Feed {
             if !place.may_be_checked_later() || self.catalog().is_checked_before_use() {
                 urgent.push((&**shard, pick()));
             } else if place.noted_by.load(Relaxed) != self.checks.id {
-                self.owe(Owed::new(shard.clone(), pick(), chunk), chunk + self.checks.delay);
+                self.owe(
+                    PendingCheck::new(shard.clone(), pick(), chunk),
+                    chunk + self.checks.delay,
+                );
                 // Only now, or another thread's chunk could be handed over before the check is owed.
                 place.noted_by.store(self.checks.id, Relaxed);
             }
         }
         let Some(interrupt) = interrupt else { return Ok(urgent.is_empty()) };
-        let blame = |at: usize, error| self.catalog().blame(urgent[at].1, error);
+        let name_sample = |at: usize, error| self.catalog().name_sample(urgent[at].1, error);
         let shards = urgent.iter().map(|&(shard, _)| shard);
-        self.store.loader.checker.finish_all(shards, blame, interrupt).map(|()| true)
+        self.store.loader.checker.finish_all(shards, name_sample, interrupt).map(|()| true)
     }
 
     /// For a shard that the pass is done with: one more look, if its last reads went without.
     pub(super) fn owe_look(&self, shard: &Arc<Shard>) {
         if let Some(place) = shard.in_place.as_ref().filter(|place| !place.is_confirmed()) {
             let chunk = self.cursor.load(Relaxed) / self.chunk_len;
-            let owed = Owed::new(shard.clone(), Pick { shard: place.number, index: 0 }, chunk);
+            let owed =
+                PendingCheck::new(shard.clone(), Pick { shard: place.number, index: 0 }, chunk);
             self.owe(owed, chunk + self.checks.delay);
         }
     }
 
     pub(super) fn inherit_checks(&self) {
-        let left = std::mem::take(&mut *locked(&self.store.owed));
+        let left = std::mem::take(&mut *locked(&self.store.pending_checks));
         for (at, owed) in left.into_iter().enumerate() {
             // A run of short passes finishes one each. A single look at a batch delays nothing.
             let due = if at == 0 && owed.passes > 1 { 0 } else { self.checks.delay };
-            self.owe(Owed { chunk: 0, ..owed }, due);
+            self.owe(PendingCheck { chunk: 0, ..owed }, due);
         }
     }
 
-    fn owe(&self, owed: Owed, due: u64) {
+    fn owe(&self, owed: PendingCheck, due: u64) {
         self.checks.change(|queue| {
             if queue.shards.insert(Arc::as_ptr(&owed.shard).addr()) {
                 owed.place().covering_passes.fetch_add(self.covers_lookups(), Relaxed);
@@ -179,15 +183,16 @@ impl Feed {
     }
 
     /// Whether it may find something later.
-    pub fn owes_checks(&self) -> bool {
+    pub fn has_pending_checks(&self) -> bool {
         !locked(&self.checks.queue).owed.is_empty()
     }
 
     /// Takes one short step, or gives `false` if there is none to take.
     pub fn work_on_check(&self, interrupt: Interrupt) -> bool {
         let now = Instant::now();
-        let is_ready = |owed: &mut Owed| owed.retry_at.is_none_or(|moment| moment <= now);
-        let take = |(&key, owed): (&_, &mut Option<Owed>)| Some((key, owed.take_if(is_ready)?));
+        let is_ready = |owed: &mut PendingCheck| owed.retry_at.is_none_or(|moment| moment <= now);
+        let take =
+            |(&key, owed): (&_, &mut Option<PendingCheck>)| Some((key, owed.take_if(is_ready)?));
         let Some((key, mut owed)) = self.checks.change(|q| q.owed.iter_mut().find_map(take)) else {
             return false;
         };
@@ -204,18 +209,18 @@ impl Feed {
             queue.shards.remove(&Arc::as_ptr(&owed.shard).addr());
             let is_first = queue.failed.as_ref().is_none_or(|(other, _)| owed.chunk < other.chunk);
             let Some(error) = step.err().filter(|_| is_first) else { return Some(owed) };
-            let error = self.catalog().blame(owed.pick, error);
+            let error = self.catalog().name_sample(owed.pick, error);
             queue.failed.replace((owed, error)).map(|(owed, _)| owed)
         });
         true
     }
 
-    fn step(&self, owed: &mut Owed, interrupt: Interrupt) -> Result<Step> {
+    fn step(&self, owed: &mut PendingCheck, interrupt: Interrupt) -> Result<Step> {
         let checker = &self.store.loader.checker;
         let step = checker.step(&owed.shard, &mut owed.check)?;
         let place = owed.place();
         if step == Step::Finished && !place.is_confirmed() {
-            place.look();
+            place.stat();
             if place.is_outdated() {
                 // The reads stand if today's file has the same content.
                 checker.finish(&*self.store.shard_of(owed.pick, interrupt)?, interrupt)?;
@@ -238,8 +243,8 @@ impl Drop for Feed {
             (owed.retry_at, owed.passes) = (None, owed.passes + 1);
         }
         if !has_raised {
-            let failed = failed.map(|(owed, _)| Owed { passes: owed.passes + 1, ..owed });
-            locked(&self.store.owed).extend(failed.into_iter().chain(left));
+            let failed = failed.map(|(owed, _)| PendingCheck { passes: owed.passes + 1, ..owed });
+            locked(&self.store.pending_checks).extend(failed.into_iter().chain(left));
         }
     }
 }

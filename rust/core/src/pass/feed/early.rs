@@ -12,12 +12,12 @@ use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Feed, Needs};
-use crate::catalog::origin::{Staging, Stored};
+use crate::catalog::stream_files::{Caching, ShardFile};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::layout;
-use crate::order::Unit;
-use crate::shards::loader::Want;
-use crate::shards::shard::{Choice, Residence, Shard};
+use crate::order::ShardKey;
+use crate::shards::loader::Request;
+use crate::shards::shard::{Residence, Shard, Subset};
 use crate::source::SourceFile;
 use crate::sys::locked;
 
@@ -41,9 +41,9 @@ pub struct Early {
     waits: AtomicU64,
     /// The chunk after the last that was waited for.
     waited_to: AtomicU64,
-    found: Mutex<FxHashMap<u32, Stored>>,
+    found: Mutex<FxHashMap<u32, ShardFile>>,
     /// The index and hash of each sample that is yet to be compared.
-    unconfirmed: Mutex<FxHashMap<Unit, Vec<(u32, u64)>>>,
+    unconfirmed: Mutex<FxHashMap<ShardKey, Vec<(u32, u64)>>>,
     mismatch: OnceLock<Error>,
 }
 
@@ -56,11 +56,11 @@ impl Default for Early {
 
 impl Early {
     /// Saves a download the round trip for a lookup.
-    pub fn share_lookup(&self, want: &Want) {
+    pub fn share_lookup(&self, want: &Request) {
         locked(&self.found).get(&want.number).inspect(|stored| want.note_found(stored));
     }
 
-    pub fn compare(&self, unit: Unit, shard: &Shard) {
+    pub fn compare(&self, unit: ShardKey, shard: &Shard) {
         let Some(samples) = locked(&self.unconfirmed).remove(&unit) else { return };
         for (index, hash) in samples {
             let mut record = Vec::new();
@@ -84,16 +84,16 @@ impl Feed {
         self.early.waits.fetch_add(is_new.into(), Relaxed);
     }
 
-    /// Leaves the missing shards to the scouts, and fills in what it can before they arrive.
+    /// Leaves the missing shards to the preloaders, and fills in what it can before they arrive.
     pub(super) fn read_early(&self, needs: &mut Needs, interrupt: Interrupt) -> Result<()> {
         let mut places = self.worth_reading_early(needs);
         let samples = (needs.start * self.plan.workers()) as f64;
         let due = self.early.started + Duration::from_secs_f64(samples / SAMPLES_PER_SECOND);
         let units = places.iter().map(|&place| needs.units[place]).collect();
-        self.ask_scouts(units, u64::MAX, interrupt);
+        self.ask_preloaders(units, u64::MAX, interrupt);
         while !places.is_empty() && Instant::now() < due {
             if self.early.has_read.load(Relaxed) || self.early.started.elapsed() > HEAD_START {
-                self.wake_scouts();
+                self.wake_preloaders();
             }
             self.store.pause(interrupt)?;
             self.fill_from_held(needs);
@@ -127,10 +127,10 @@ impl Feed {
         let catalog = self.catalog();
         let info = |place: usize| catalog.shard(needs.units[place].shard);
         let suits = |&place: &usize| {
-            let origin = catalog.origin_of(needs.units[place].shard);
-            origin.staging != Staging::Never
-                && origin.source.takes_small_reads()
-                && !(origin.hashes_raw_files || catalog.is_checked_before_use())
+            let files = catalog.files_of(needs.units[place].shard);
+            files.caching != Caching::Never
+                && files.source.takes_small_reads()
+                && !(files.hashes_raw_files || catalog.is_checked_before_use())
                 && info(place).has_open_table()
         };
         let places: Vec<_> = needs.missing().filter(suits).collect();
@@ -165,7 +165,7 @@ impl Feed {
             let want = self.want(unit);
             want.note_found(&stored);
             if !self.store.loader.is_cached(&want, interrupt)? {
-                parts.push((place, unit, stored.file, Choice::new(needs.indices_in(place))));
+                parts.push((place, unit, stored.file, Subset::new(needs.indices_in(place))));
             }
         }
 

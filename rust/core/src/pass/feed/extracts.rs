@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 
-use crate::order::{Pick, Unit};
-use crate::shards::shard::{Choice, Shard};
+use crate::order::{Pick, ShardKey};
+use crate::shards::shard::{Shard, Subset};
 use crate::sys::{locked, memory};
 
 const MAX_STRETCH_BYTES: u64 = 1 << 30;
@@ -42,7 +42,7 @@ impl Extracts {
     }
 
     /// Fills the gaps in `shards` with the extracts that serve the chunk at sample `at`.
-    pub fn look_up(&self, at: u64, units: &[Unit], shards: &mut [Option<Arc<Shard>>]) {
+    pub fn look_up(&self, at: u64, units: &[ShardKey], shards: &mut [Option<Arc<Shard>>]) {
         let Some(len) = self.stretch_len.get() else { return };
         let Some(stretch) = locked(&self.stretches).get(&(at - at % len)).cloned() else { return };
         let kept = locked(&stretch.shards);
@@ -75,7 +75,7 @@ impl Extracts {
         let from_shard = picks[picks.partition_point(|pick| pick.shard < number)..].iter();
         let indices = from_shard.take_while(|pick| pick.shard == number).map(|pick| pick.index);
         // A damaged shard stays whole, so that the error comes with the sample that is damaged.
-        let kept = Arc::new(shard.extract(&Choice::new(indices)).unwrap_or(shard));
+        let kept = Arc::new(shard.extract(&Subset::new(indices)).unwrap_or(shard));
         locked(&stretch.shards).insert(number, kept.clone());
         kept
     }

@@ -4,7 +4,7 @@ mod checks;
 mod early;
 mod extracts;
 mod phases;
-mod scout;
+mod preload;
 
 use std::num::NonZeroU64;
 use std::ops::Range;
@@ -17,17 +17,17 @@ use checks::Checks;
 use early::Early;
 use extracts::Extracts;
 use phases::Phases;
-use scout::Errands;
+use preload::Preloads;
 
 use crate::batch::{Batch, Rows, Target};
 use crate::catalog::Catalog;
 use crate::column::projection::Projection;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::order::{Pick, Plan, Unit};
+use crate::order::{Pick, Plan, ShardKey};
 use crate::pass::meter::{Meter, timed};
-use crate::shards::loader::Want;
-use crate::shards::shard::{Choice, Residence, Shard};
-use crate::shards::store::{Demand, Store};
+use crate::shards::loader::Request;
+use crate::shards::open::{Demand, OpenShards};
+use crate::shards::shard::{Residence, Shard, Subset};
 use crate::sys::locked;
 
 /// A process may have about 65,000 mappings, and a global shuffle never finishes with a shard.
@@ -56,7 +56,7 @@ pub enum Output {
 }
 
 pub struct Feed {
-    store: Arc<Store>,
+    store: Arc<OpenShards>,
     projection: Arc<Projection>,
     plan: Plan,
     chunk_len: u64,
@@ -73,7 +73,7 @@ pub struct Feed {
     losses: AtomicU32,
     held: Mutex<Held>,
     checks: Checks,
-    errands: Errands,
+    errands: Preloads,
     early: Early,
     phases: Phases,
     extracts: Extracts,
@@ -81,7 +81,7 @@ pub struct Feed {
 
 #[derive(Default)]
 struct Held {
-    shards: FxHashMap<Unit, Arc<Shard>>,
+    shards: FxHashMap<ShardKey, Arc<Shard>>,
     asks_since_release: usize,
 }
 
@@ -91,7 +91,7 @@ struct Needs {
     picks: Vec<Pick>,
     /// For each pick, its place in the next two.
     places: Vec<u32>,
-    units: Vec<Unit>,
+    units: Vec<ShardKey>,
     shards: Vec<Option<Arc<Shard>>>,
 }
 
@@ -108,7 +108,7 @@ impl Needs {
 
 impl Feed {
     pub(crate) fn new(
-        store: Arc<Store>,
+        store: Arc<OpenShards>,
         projection: Arc<Projection>,
         plan: Plan,
         following: Option<Plan>,
@@ -147,7 +147,7 @@ impl Feed {
             losses,
             held,
             checks,
-            errands: Errands::new(following),
+            errands: Preloads::new(following),
             early,
             phases,
             extracts,
@@ -237,7 +237,7 @@ impl Feed {
             groups,
             are_collated: matches!(self.output, Output::Batches { .. }),
             are_supplied: self.is_supplied(),
-            may_skip_looks: self.may_skip_looks(chunk),
+            may_skip_stats: self.may_skip_stats(chunk),
             ends_in_padding,
             keys: if has_keys { self.plan.keys(start..end) } else { Vec::new() },
         };
@@ -259,15 +259,15 @@ impl Feed {
             self.read_early(needs, interrupt)?;
             let missing: Vec<_> = needs.missing().map(|place| needs.units[place]).collect();
             if missing.len() > 1 {
-                self.ask_scouts(missing, needs.start + self.chunk_len, interrupt);
-                self.wake_scouts();
+                self.ask_preloaders(missing, needs.start + self.chunk_len, interrupt);
+                self.wake_preloaders();
             }
         }
         let is_single = |&place: &usize| self.is_read_singly(needs.units[place]);
         let (singles, places): (Vec<_>, Vec<_>) = needs.missing().partition(is_single);
         // Whoever reads the samples by id reads their files.
         for place in singles.into_iter().filter(|_| !self.projection.fields.is_empty()) {
-            let (number, choice) = (needs.units[place].shard, Choice::new(needs.indices_in(place)));
+            let (number, choice) = (needs.units[place].shard, Subset::new(needs.indices_in(place)));
             needs.shards[place] =
                 Some(self.store.loader.read_singly(number, &choice, interrupt)?.into());
         }
@@ -275,7 +275,7 @@ impl Feed {
         self.store.acquire(wants, &mut ChunkDemand { feed: self, needs, places }, interrupt)
     }
 
-    fn is_read_singly(&self, unit: Unit) -> bool {
+    fn is_read_singly(&self, unit: ShardKey) -> bool {
         self.catalog().stream_of(unit.shard).is_read_singly()
     }
 
@@ -287,11 +287,11 @@ impl Feed {
         self.plan.phases(range.start..range.end.min(self.samples))
     }
 
-    fn want(&self, unit: Unit) -> Want {
+    fn want(&self, unit: ShardKey) -> Request {
         let stream = self.catalog().stream_number(unit.shard);
         let choice = self.phases.choice(self.plan.order(), stream, unit);
         let samples = self.catalog().shard(unit.shard).samples as usize;
-        Want::new(unit.shard, choice.filter(|choice| choice.indices.len() < samples))
+        Request::new(unit.shard, choice.filter(|choice| choice.indices.len() < samples))
     }
 
     fn room_len(&self) -> u64 {
@@ -307,7 +307,7 @@ impl Feed {
         }
     }
 
-    fn hold(&self, unit: Unit, shard: Arc<Shard>) {
+    fn hold(&self, unit: ShardKey, shard: Arc<Shard>) {
         self.early.compare(unit, &shard);
         let mut held = locked(&self.held);
         held.shards.insert(unit, shard);
@@ -332,7 +332,7 @@ impl Feed {
             }
             held.asks_since_release = 0;
             let mut excess = held.shards.len().saturating_sub(MAX_HELD_SHARDS);
-            let is_unwanted = |&unit: &Unit, _: &mut _| {
+            let is_unwanted = |&unit: &ShardKey, _: &mut _| {
                 excess = excess.saturating_sub(1);
                 let stream = self.catalog().stream_number(unit.shard);
                 excess > 0 || !self.plan.order().may_read(stream, unit, &cursors)
@@ -349,12 +349,12 @@ fn image_bytes(projection: &Projection) -> u64 {
 }
 
 /// The units of `picks` in order of first use, and each pick's place among them.
-fn distinct_units(picks: &[Pick], phases: &[Option<NonZeroU64>]) -> (Vec<Unit>, Vec<u32>) {
+fn distinct_units(picks: &[Pick], phases: &[Option<NonZeroU64>]) -> (Vec<ShardKey>, Vec<u32>) {
     let capacity = picks.len().min(256);
     let mut units = Vec::with_capacity(capacity);
     let mut known = FxHashMap::with_capacity_and_hasher(capacity, Default::default());
     let place = |(at, pick): (usize, &Pick)| {
-        let unit = Unit { shard: pick.shard, phase: phases.get(at).copied().flatten() };
+        let unit = ShardKey { shard: pick.shard, phase: phases.get(at).copied().flatten() };
         *known.entry(unit).or_insert_with(|| {
             units.push(unit);
             units.len() as u32 - 1
@@ -396,7 +396,7 @@ impl Demand for ChunkDemand<'_> {
             Err(_) if self.feed.projection.fields.is_empty() => Ok(()),
             Err(error) => {
                 let index = self.needs.indices_in(place).next().expect("the shard was asked for");
-                Err(self.feed.catalog().blame(Pick { shard: unit.shard, index }, error))
+                Err(self.feed.catalog().name_sample(Pick { shard: unit.shard, index }, error))
             }
         }
     }

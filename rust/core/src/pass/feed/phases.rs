@@ -7,19 +7,19 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 
-use crate::order::{Cursors, Order, Unit};
-use crate::shards::shard::Choice;
+use crate::order::{Cursors, Order, ShardKey};
+use crate::shards::shard::Subset;
 use crate::sys::locked;
 
 /// By shard. The first thread that needs them works them out.
-type Choices = Arc<OnceLock<FxHashMap<u32, Arc<Choice>>>>;
+type Choices = Arc<OnceLock<FxHashMap<u32, Arc<Subset>>>>;
 
 /// By stream and end.
 #[derive(Default)]
 pub struct Phases(Mutex<FxHashMap<(usize, NonZeroU64), Choices>>);
 
 impl Phases {
-    pub fn choice(&self, order: &Order, stream: usize, unit: Unit) -> Option<Arc<Choice>> {
+    pub fn choice(&self, order: &Order, stream: usize, unit: ShardKey) -> Option<Arc<Subset>> {
         let end = unit.phase?;
         let phase = locked(&self.0).entry((stream, end)).or_default().clone();
         let choices = phase.get_or_init(|| {
@@ -27,7 +27,7 @@ impl Phases {
             for pick in order.phase_picks(stream, end) {
                 indices.entry(pick.shard).or_default().push(pick.index);
             }
-            indices.into_iter().map(|(shard, own)| (shard, Arc::new(Choice::new(own)))).collect()
+            indices.into_iter().map(|(shard, own)| (shard, Arc::new(Subset::new(own)))).collect()
         });
         choices.get(&unit.shard).cloned()
     }

@@ -47,8 +47,8 @@ impl<'a> Mark<'a> {
     }
 
     fn files(&self, access: OFlags) -> impl Iterator<Item = File> {
-        let Stream { origin, listing, .. } = self.stream;
-        let key = origin.source.identity();
+        let Stream { files, listing, .. } = self.stream;
+        let key = files.source.identity();
         let open = move |directory: &Directory, name: &str| {
             let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
             Ok(File::from(rustix::fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?))
@@ -57,7 +57,7 @@ impl<'a> Mark<'a> {
         let of_job = self.job.and_then(|job| job.with_directory(|job| open(job, &name)).ok());
         let kept = std::iter::once_with(move || {
             // Data in memory is often built anew for each job, under another path.
-            if listing.raw_bytes < LEAST_KEPT_BYTES || roots::is_memory(origin.source.root()) {
+            if listing.raw_bytes < LEAST_KEPT_BYTES || roots::is_memory(files.source.root()) {
                 return None;
             }
             let (directory, name) = cache::place_for_marks(key)?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use marks::Mark;
-pub use pending::Owed;
+pub use pending::PendingCheck;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Result};
@@ -102,11 +102,11 @@ impl Checker {
         self.finish_all([shard], |_, error| error, interrupt)
     }
 
-    /// While others check some of them, this thread checks the rest. `blame` gets a shard's place.
+    /// While others check some of them, this thread checks the rest. `name_sample` gets a shard's place.
     pub fn finish_all<'a>(
         &self,
         shards: impl IntoIterator<Item = &'a Shard>,
-        blame: impl Fn(usize, Error) -> Error,
+        name_sample: impl Fn(usize, Error) -> Error,
         interrupt: Interrupt,
     ) -> Result<()> {
         let begin = |(at, shard)| (at, shard, Check::default());
@@ -114,7 +114,7 @@ impl Checker {
         let mut taken_by_others = 0;
         while let Some((at, shard, check)) = left.front_mut() {
             Error::check(interrupt)?;
-            match self.step(shard, check).map_err(|error| blame(*at, error))? {
+            match self.step(shard, check).map_err(|error| name_sample(*at, error))? {
                 Step::Finished => drop(left.pop_front()),
                 Step::Advanced => {}
                 Step::Later => {
@@ -157,7 +157,7 @@ impl Checker {
             return Ok(Step::Advanced);
         }
         let compared = place.file.compare_hash(hashing.hasher, (algorithm, listed));
-        place.look();
+        place.stat();
         // A second write in the same tick of the clock could leave the version as it is.
         if compared.is_ok() && !place.has_changed() && !place.file.is_newer_than(hashing.started) {
             mark.set();
@@ -167,7 +167,7 @@ impl Checker {
     }
 
     fn explain(&self, shard: &Shard, place: &InPlace, mismatch: Error) -> Error {
-        if self.catalog.origin_of(place.number).has_another_index() {
+        if self.catalog.files_of(place.number).has_another_index() {
             Error::changed(&shard.path)
         } else if place.has_shrunk() || !(shard.bytes.is_intact() || place.is_outdated()) {
             Error::corrupt(&shard.path, TRUNCATED)

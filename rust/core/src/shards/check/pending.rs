@@ -8,7 +8,7 @@ use crate::order::Pick;
 use crate::shards::in_place::InPlace;
 use crate::shards::shard::Shard;
 
-pub struct Owed {
+pub struct PendingCheck {
     pub shard: Arc<Shard>,
     /// A sample that was read from it, and its chunk.
     pub pick: Pick,
@@ -20,7 +20,7 @@ pub struct Owed {
     pub passes: u32,
 }
 
-impl Owed {
+impl PendingCheck {
     pub fn new(shard: Arc<Shard>, pick: Pick, chunk: u64) -> Self {
         Self { shard, pick, chunk, check: Check::default(), retry_at: None, passes: 0 }
     }

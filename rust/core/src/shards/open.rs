@@ -11,8 +11,8 @@ use smallvec::SmallVec;
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::order::Pick;
-use crate::shards::check::Owed;
-use crate::shards::loader::{Effort, Loader, Want};
+use crate::shards::check::PendingCheck;
+use crate::shards::loader::{Effort, Request, ShardLoader};
 use crate::shards::shard::{Residence, Shard};
 use crate::source::SourceFile;
 use crate::storage::pool::{JobSettings, Outcome};
@@ -26,12 +26,12 @@ const KEPT_SHARDS: RangeInclusive<usize> = 4..=2048;
 /// How often to look at a shard that another process is decoding.
 const POLL: Duration = Duration::from_millis(2);
 
-pub struct Store {
+pub struct OpenShards {
     pub catalog: Arc<Catalog>,
     pub job: JobSettings,
-    pub loader: Loader,
+    pub loader: ShardLoader,
     /// The checks that passes have left undone.
-    pub owed: Mutex<Vec<Owed>>,
+    pub pending_checks: Mutex<Vec<PendingCheck>>,
     state: Mutex<State>,
     loaded: Condvar,
     cache_room_bytes: Mutex<Option<u64>>,
@@ -100,16 +100,16 @@ impl Demand for Single {
     }
 }
 
-impl Store {
+impl OpenShards {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
-        let loader = Loader::new(catalog.clone(), &job);
-        let (owed, state, loaded, cache_room_bytes) = Default::default();
+        let loader = ShardLoader::new(catalog.clone(), &job);
+        let (pending_checks, state, loaded, cache_room_bytes) = Default::default();
         Self {
             raw_bytes: catalog.raw_bytes(),
             catalog,
             job,
             loader,
-            owed,
+            pending_checks,
             state,
             loaded,
             cache_room_bytes,
@@ -123,7 +123,7 @@ impl Store {
     /// Gives the shards to `demand`. While others load some of them, this thread loads the rest.
     pub fn acquire(
         &self,
-        wants: Vec<Want>,
+        wants: Vec<Request>,
         demand: &mut impl Demand,
         interrupt: Interrupt,
     ) -> Result<()> {
@@ -151,7 +151,7 @@ impl Store {
     /// Loads a shard ahead of its use. It never waits for others' work.
     pub fn prepare(
         &self,
-        want: &Want,
+        want: &Request,
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Arc<Shard>>> {
@@ -167,7 +167,7 @@ impl Store {
         Error::check(interrupt)
     }
 
-    /// Lets [`Store::peek`] find an extract that was made elsewhere.
+    /// Lets [`OpenShards::peek`] find an extract that was made elsewhere.
     pub fn adopt(&self, number: u32, extract: &Arc<Shard>) {
         let _displaced = locked(&self.state).register(number, extract, false);
     }
@@ -204,7 +204,7 @@ impl Store {
     /// A shard that holds `pick`, for random access.
     pub fn shard_of(&self, pick: Pick, interrupt: Interrupt) -> Result<Arc<Shard>> {
         let mut single = Single::default();
-        self.acquire(vec![Want::for_indexing(pick.shard)], &mut single, interrupt)?;
+        self.acquire(vec![Request::for_indexing(pick.shard)], &mut single, interrupt)?;
         let shard = single.0.expect("a demand is met or fails");
         let most_bytes = match shard.residence {
             Residence::Source => return Ok(shard),
@@ -233,7 +233,7 @@ impl Store {
 
     fn attempt(
         &self,
-        want: &Want,
+        want: &Request,
         (demand, place): (&impl Demand, usize),
         effort: Effort,
         interrupt: Interrupt,
@@ -301,7 +301,7 @@ impl State {
 
 /// Marks a shard as being loaded by this thread, until dropped.
 struct Loading<'a> {
-    store: &'a Store,
+    store: &'a OpenShards,
     number: u32,
     /// Waking the others after a fruitless attempt would turn their polling into spinning.
     is_news: bool,

@@ -4,6 +4,8 @@
 //! gathers too. It never opens, decodes or hashes a shard, so only a page fault or a `stat` can keep it from a signal.
 //! Threads that have nothing to gather work on the feed's checks.
 
+mod pinned;
+
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,11 +15,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use pinned::PinnedBlocks;
+
 use crate::batch::{Allocate, Batch, Target};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::pass::feed::Feed;
 use crate::pass::meter::Meter;
-use crate::pass::pinned::PinnedBlocks;
+
 use crate::shards::check;
 use crate::sys::locked;
 
@@ -109,10 +113,10 @@ impl<T: Target> Ring<T> {
             pinned,
             over_budget: u64::MAX,
         };
-        let scouts = (0..ring.shared.feed.scouts(cpus))
-            .map(|_| ring.spawn("shmstream-scout", Shared::scout, running.clone()));
-        let scouts = scouts.collect::<Result<_>>()?;
-        ring.shared.feed.set_scouts(scouts);
+        let preloaders = (0..ring.shared.feed.preloaders(cpus))
+            .map(|_| ring.spawn("shmstream-load", Shared::preload, running.clone()));
+        let preloaders = preloaders.collect::<Result<_>>()?;
+        ring.shared.feed.set_preloaders(preloaders);
         for _ in 0..chunks.min(depth).min(cpus as u64) {
             ring.spawn("shmstream-ring", Shared::work, running.clone())?;
         }
@@ -197,7 +201,7 @@ impl<T: Target> Ring<T> {
                     is_urgent = true;
                 }
                 if chunk.is_multiple_of(self.chunks_per_probe) {
-                    shared.feed.wake_scouts();
+                    shared.feed.wake_preloaders();
                 }
                 Poll::Ready(batch)
             }
@@ -358,7 +362,7 @@ impl<T: Target> Shared<T> {
         is_stopped: Interrupt,
     ) -> MutexGuard<'a, State<T>> {
         let may_check =
-            state.allows_checks() && self.has_free_cpu(&state) && self.feed.owes_checks();
+            state.allows_checks() && self.has_free_cpu(&state) && self.feed.has_pending_checks();
         if may_check {
             state.busy_threads += 1;
             self.wake_thread(state, 1);
@@ -392,11 +396,11 @@ impl<T: Target> Shared<T> {
         state
     }
 
-    fn scout(&self) {
+    fn preload(&self) {
         let is_stopped = || self.is_stopped.load(Relaxed);
         // The first chunk's shards come first.
         thread::park();
-        while !is_stopped() && self.feed.scout(&is_stopped).is_ok() {
+        while !is_stopped() && self.feed.preload(&is_stopped).is_ok() {
             thread::park();
         }
     }

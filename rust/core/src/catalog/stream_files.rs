@@ -24,19 +24,19 @@ const INDEX_NAME: &str = "index.json";
 const SHARDS_AT_ONCE: usize = 1024;
 
 /// What the user says of a stream.
-pub struct Place {
+pub struct StreamSpec {
     pub source: Arc<dyn Source>,
     /// The directory to keep the cache in, and the split's directory there. Without the second, a
     /// mounted source is copied only if it would be copied to the usual cache.
     pub local: Option<(PathBuf, Option<PathBuf>)>,
     /// From the process that built the dataset.
-    pub stamp: Option<Stamp>,
+    pub built_on: Option<StreamVersion>,
     pub options: Options,
 }
 
 /// Which version of a stream a dataset was built on.
 #[derive(Clone, Copy)]
-pub struct Stamp {
+pub struct StreamVersion {
     /// It also covers the write tags of the files that were noted.
     pub index_hash: u64,
     pub index_write_tag: u64,
@@ -48,38 +48,38 @@ pub struct Stamp {
 
 /// Whether shards are read through the cache.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Staging {
+pub enum Caching {
     Never,
     /// As far as there is room.
     Preferred,
     Always,
 }
 
-impl Place {
-    pub fn staging(&self) -> Result<(Staging, Option<Root>)> {
+impl StreamSpec {
+    pub fn caching(&self) -> Result<(Caching, Option<Root>)> {
         let chosen = self.local.as_ref().map(|(root, _)| &**root);
         if !self.source.is_mounted() || matches!(self.local, Some((_, Some(_)))) {
-            return Ok((Staging::Always, Some(Root::new(chosen)?)));
+            return Ok((Caching::Always, Some(Root::new(chosen)?)));
         }
         let root = roots::is_network(self.source.root()).then(|| Root::new(chosen).ok()).flatten();
         let root = root.filter(|root| root.is_on_own_disk());
-        Ok((if root.is_some() { Staging::Preferred } else { Staging::Never }, root))
+        Ok((if root.is_some() { Caching::Preferred } else { Caching::Never }, root))
     }
 }
 
 /// The file that holds a shard.
 #[derive(Clone)]
-pub struct Stored {
+pub struct ShardFile {
     pub file: SourceFile,
     pub is_compressed: bool,
 }
 
-pub struct Origin {
+pub struct StreamFiles {
     pub source: Arc<dyn Source>,
-    pub staging: Staging,
+    pub caching: Caching,
     /// Where the user may have put a copy of the shards.
     pub mirror: Option<Arc<dyn Source>>,
-    pub stamp: Stamp,
+    pub built_on: StreamVersion,
     /// Whether an uncompressed shard is hashed before its first use. A compressed one always is.
     pub hashes_raw_files: bool,
     /// Whether it is on a network file system.
@@ -89,34 +89,34 @@ pub struct Origin {
     /// Without an index, of the files' names and versions.
     index_hash: u64,
     /// On a local disk, the file of each shard that has no hash, when the stream was opened.
-    noted: Vec<Option<Noted>>,
+    noted: Vec<Option<LastWrite>>,
     /// Of the other guarded shards, when this process first saw each.
     write_tags: PerProcess<Mutex<FxHashMap<usize, u64>>>,
 }
 
 /// What differs once a file has been written to or replaced, and not when only its mode changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Noted {
+struct LastWrite {
     write_tag: u64,
     inode: Option<u64>,
 }
 
-impl Noted {
+impl LastWrite {
     fn of(version: &Version) -> Self {
         Self { write_tag: version.write_tag, inode: version.inode() }
     }
 }
 
-impl Origin {
+impl StreamFiles {
     pub fn open(
-        place: &Place,
-        staging: Staging,
+        place: &StreamSpec,
+        caching: Caching,
         cache: Option<&Cache>,
         progress: &Progress,
         interrupt: Interrupt,
     ) -> Result<(Self, Listing)> {
-        let Place { source, local, stamp, options } = place;
-        let nonce = stamp.map_or_else(nonce, |stamp| stamp.nonce);
+        let StreamSpec { source, local, built_on, options } = place;
+        let nonce = built_on.map_or_else(nonce, |built_on| built_on.nonce);
         let (root, opened) = (local.as_ref().map(|(root, _)| &**root), now());
         let mut opening = Opening {
             source: source.clone(),
@@ -152,7 +152,7 @@ impl Origin {
             true => note_files(&source, &listing, interrupt)?,
             false => Vec::new(),
         };
-        let stamp = stamp.unwrap_or_else(|| Stamp {
+        let built_on = built_on.unwrap_or_else(|| StreamVersion {
             index_hash: hash_with(index_hash, &noted),
             index_write_tag: version.map_or(0, |version| version.write_tag),
             index_modified: version.map_or(0, |version| version.modified),
@@ -162,11 +162,11 @@ impl Origin {
         let mirror = local.as_ref().and_then(|(_, path)| path.clone());
         let mirror = mirror.map(|path| Arc::new(Directory(path)) as _);
         let write_tags = PerProcess::new();
-        let origin = Self {
+        let files = Self {
             source,
-            staging,
+            caching,
             mirror,
-            stamp,
+            built_on,
             hashes_raw_files,
             is_on_network,
             opened,
@@ -175,13 +175,13 @@ impl Origin {
             noted,
             write_tags,
         };
-        Ok((origin, listing))
+        Ok((files, listing))
     }
 
     /// Checks that the index is still the one that the dataset was built on. Files without one are
     /// checked as they are read.
     pub fn check_unchanged(&self, lacks_hashes: bool, interrupt: Interrupt) -> Result<()> {
-        if hash_with(self.index_hash, &self.noted) != self.stamp.index_hash {
+        if hash_with(self.index_hash, &self.noted) != self.built_on.index_hash {
             return Err(Error::changed(self.source.root()));
         }
         let Some(first) = &self.index else { return Ok(()) };
@@ -196,7 +196,7 @@ impl Origin {
 
     /// Whether the index of a mounted source has been written again or removed.
     pub fn has_another_index(&self) -> bool {
-        let is_same = |version: Version| version.write_tag == self.stamp.index_write_tag;
+        let is_same = |version: Version| version.write_tag == self.built_on.index_write_tag;
         let index = self.index.as_ref().filter(|_| self.source.is_mounted());
         index.is_some_and(|index| !index.version_now().is_some_and(is_same))
     }
@@ -204,12 +204,13 @@ impl Origin {
     /// Whether a mounted file may be of another version than the one that the dataset was built on.
     pub fn may_have_replaced(&self, file: &SourceFile) -> bool {
         let margin = i64::from(self.is_on_network) * CLOCK_MARGIN;
-        file.is_newer_than(self.stamp.built.min(self.opened) - margin) || self.has_another_index()
+        file.is_newer_than(self.built_on.built.min(self.opened) - margin)
+            || self.has_another_index()
     }
 
     /// Whether a shard without a hash is judged by its time and by the index's.
     fn is_guarded(&self) -> bool {
-        self.index.is_some() && (self.staging != Staging::Never || self.is_on_network)
+        self.index.is_some() && (self.caching != Caching::Never || self.is_on_network)
     }
 
     /// Looks up the shards at these places of the listing together. One whose content no hash will
@@ -220,7 +221,7 @@ impl Origin {
         listing: &Listing,
         will_hash: bool,
         interrupt: Interrupt,
-    ) -> Vec<Result<Stored>> {
+    ) -> Vec<Result<ShardFile>> {
         let shards = Vec::from_iter(places.iter().map(|&place| (place, listing.shard(place))));
         let is_guarded =
             |info: &ShardInfo| self.is_guarded() && !(will_hash && info.stored().hash.is_some());
@@ -247,7 +248,7 @@ impl Origin {
                 file => (file?, info.compressed.is_some()),
             };
             if let Some(&Some(noted)) = self.noted.get(place)
-                && noted != Noted::of(&file.version)
+                && noted != LastWrite::of(&file.version)
             {
                 return Err(Error::changed(&file.path));
             } else if is_guarded(&info) {
@@ -259,16 +260,16 @@ impl Origin {
                 Some(part) if part.files.is_empty() => file,
                 Some(part) => file.written_as(listing.file(part.files.start).1)?,
             };
-            Ok(Stored { file, is_compressed })
+            Ok(ShardFile { file, is_compressed })
         };
         files.into_iter().zip(shards).map(check).collect()
     }
 
     fn check_not_rewritten(&self, index: &SourceFile) -> Result<()> {
-        let (Version { write_tag, modified, .. }, stamp) = (&index.version, &self.stamp);
+        let (Version { write_tag, modified, .. }, built_on) = (&index.version, &self.built_on);
         // The new index of other shards can have the same bytes.
-        let is_newer = *modified != stamp.index_modified && *modified >= stamp.built;
-        match *write_tag != stamp.index_write_tag || is_newer {
+        let is_newer = *modified != built_on.index_modified && *modified >= built_on.built;
+        match *write_tag != built_on.index_write_tag || is_newer {
             true => Err(Error::changed(&index.path)),
             false => Ok(()),
         }
@@ -279,7 +280,7 @@ impl Origin {
         let first = *locked(self.write_tags.get()).entry(place).or_insert(write_tag);
         // A time in the future comes from a wrong clock, and says nothing.
         let built =
-            self.stamp.built.saturating_add(i64::from(self.source.is_mounted()) * CLOCK_MARGIN);
+            self.built_on.built.saturating_add(i64::from(self.source.is_mounted()) * CLOCK_MARGIN);
         match first != write_tag || (built < modified && modified <= seen + SECOND) {
             true => Err(Error::changed(&file.path)),
             false => Ok(()),
@@ -292,12 +293,12 @@ fn note_files(
     source: &Arc<dyn Source>,
     listing: &Listing,
     interrupt: Interrupt,
-) -> Result<Vec<Option<Noted>>> {
+) -> Result<Vec<Option<LastWrite>>> {
     let find = |name: &str| source.find(&[name], &|| false).remove(0).ok();
     let note = |place| {
         let info = Some(listing.shard(place)).filter(|info| info.stored().hash.is_none())?;
         let unpacked = || find(&listing.format.unpacked_name(&info)?);
-        find(info.stored().name).or_else(unpacked).as_ref().map(Noted::of)
+        find(info.stored().name).or_else(unpacked).as_ref().map(LastWrite::of)
     };
     let places = Vec::from_iter(0..listing.shard_count());
     let groups = Vec::from_iter(places.chunks(SHARDS_AT_ONCE));
@@ -308,13 +309,13 @@ fn note_files(
 }
 
 /// Without the inodes, so that a copy of the dataset can open a copy of the files that kept their times.
-fn hash_with(index_hash: u64, noted: &[Option<Noted>]) -> u64 {
-    let add = |hash, file: &Noted| xxh3_64(bytemuck::bytes_of(&[hash, file.write_tag]));
+fn hash_with(index_hash: u64, noted: &[Option<LastWrite>]) -> u64 {
+    let add = |hash, file: &LastWrite| xxh3_64(bytemuck::bytes_of(&[hash, file.write_tag]));
     noted.iter().flatten().fold(index_hash, add)
 }
 
-fn nothing_in(place: &Place, missing_index: Option<Error>) -> Error {
-    let Place { source, options, .. } = place;
+fn nothing_in(place: &StreamSpec, missing_index: Option<Error>) -> Error {
+    let StreamSpec { source, options, .. } = place;
     let path = options.patterns.first().map_or(source.root().into(), |p| source.root().join(p));
     let problem = match &options.format {
         Some(format) => format!("there are no {format} files in {}", path.display()),

@@ -12,10 +12,10 @@ use std::thread::Thread;
 use rustc_hash::FxHashMap;
 
 use super::{Feed, distinct_units};
-use crate::catalog::origin::Staging;
+use crate::catalog::stream_files::Caching;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::order::{Plan, Unit};
-use crate::shards::loader::{Effort, Want};
+use crate::order::{Plan, ShardKey};
+use crate::shards::loader::{Effort, Request};
 use crate::shards::shard::Shard;
 use crate::storage::pool::Outcome;
 use crate::sys::locked;
@@ -31,11 +31,11 @@ const BYTES_IN_FLIGHT: u64 = 48 << 20;
 const SHARD_BYTES_IN_FLIGHT: u64 = 32 << 20;
 const MAX_DOWNLOADS: u64 = 16;
 
-/// The work that a feed's scouts share.
+/// The work that a feed's preloaders share.
 #[derive(Default)]
-pub(super) struct Errands {
+pub(super) struct Preloads {
     state: Mutex<State>,
-    scouts: OnceLock<Vec<Thread>>,
+    preloaders: OnceLock<Vec<Thread>>,
 }
 
 #[derive(Default)]
@@ -43,38 +43,38 @@ struct State {
     /// Where the next probe starts.
     scouted: u64,
     /// In order of need.
-    queue: VecDeque<Errand>,
+    queue: VecDeque<Preload>,
     /// What is queued or under way, and what has failed.
-    asked: FxHashMap<Unit, Option<Error>>,
+    asked: FxHashMap<ShardKey, Option<Error>>,
     /// The next epoch's plan, until its first shards are queued.
     following: Option<Plan>,
     /// Pins on those.
     opening: Vec<Arc<Shard>>,
 }
 
-struct Errand {
+struct Preload {
     /// `None` for a shard of the next epoch.
-    unit: Option<Unit>,
-    want: Want,
+    unit: Option<ShardKey>,
+    want: Request,
     /// The sample by which it is needed. After that, the reader has seen to it.
     due: u64,
 }
 
-impl Errands {
+impl Preloads {
     pub fn new(following: Option<Plan>) -> Self {
         Self { state: Mutex::new(State { following, ..State::default() }), ..Self::default() }
     }
 
     /// Whether a scout is to get the unit, or why it could not.
-    pub fn is_pending(&self, unit: Unit) -> Result<bool> {
+    pub fn is_pending(&self, unit: ShardKey) -> Result<bool> {
         let state = locked(&self.state);
         state.asked.get(&unit).map_or(Ok(false), |failure| failure.clone().map_or(Ok(true), Err))
     }
 }
 
 impl Feed {
-    /// How many threads should run [`Feed::scout`].
-    pub fn scouts(&self, cpus: usize) -> usize {
+    /// How many threads should run [`Feed::preload`].
+    pub fn preloaders(&self, cpus: usize) -> usize {
         match self.catalog().cache {
             Some(_) => {
                 let sizes = self.catalog().streams.iter().map(|s| s.listing.largest_raw_bytes);
@@ -87,21 +87,21 @@ impl Feed {
         }
     }
 
-    pub fn set_scouts(&self, threads: Vec<Thread>) {
-        let _ = self.errands.scouts.set(threads);
+    pub fn set_preloaders(&self, threads: Vec<Thread>) {
+        let _ = self.errands.preloaders.set(threads);
     }
 
-    pub fn wake_scouts(&self) {
-        self.errands.scouts.get().into_iter().flatten().for_each(Thread::unpark);
+    pub fn wake_preloaders(&self) {
+        self.errands.preloaders.get().into_iter().flatten().for_each(Thread::unpark);
     }
 
-    /// How many chunks the reader may consume before scouts have more to do.
+    /// How many chunks the reader may consume before preloaders have more to do.
     pub fn chunks_per_probe(&self) -> u64 {
         self.stride().div_ceil(self.chunk_len)
     }
 
     /// Works until it is far enough ahead, or there is no room.
-    pub fn scout(&self, interrupt: Interrupt) -> Result<()> {
+    pub fn preload(&self, interrupt: Interrupt) -> Result<()> {
         // The errands that another process is at, which are tried again between the others.
         let mut watched = VecDeque::new();
         let mut has_room = true;
@@ -124,19 +124,19 @@ impl Feed {
         }
     }
 
-    /// Has the scouts get units that the sample at `due` needs.
-    pub(super) fn ask_scouts(&self, mut units: Vec<Unit>, due: u64, interrupt: Interrupt) {
+    /// Has the preloaders get units that the sample at `due` needs.
+    pub(super) fn ask_preloaders(&self, mut units: Vec<ShardKey>, due: u64, interrupt: Interrupt) {
         units.retain(|&unit| !self.is_read_singly(unit));
         {
             let (mut state, held) = (locked(&self.errands.state), locked(&self.held));
             units.retain(|unit| !held.shards.contains_key(unit) && !state.asked.contains_key(unit));
             state.asked.extend(units.iter().map(|&unit| (unit, None)));
         }
-        let errand = |unit| Errand { unit: Some(unit), want: self.want(unit), due };
+        let errand = |unit| Preload { unit: Some(unit), want: self.want(unit), due };
         self.enqueue(units.into_iter().map(errand).collect(), interrupt);
     }
 
-    fn enqueue(&self, mut errands: Vec<Errand>, interrupt: Interrupt) {
+    fn enqueue(&self, mut errands: Vec<Preload>, interrupt: Interrupt) {
         // What is already decoded is pinned first, so that making room cannot evict it.
         errands.retain(|e| matches!(self.run(e, Effort::OnlyIfPooled, interrupt), Outcome::Later));
         let queue = &mut locked(&self.errands.state).queue;
@@ -145,7 +145,7 @@ impl Feed {
         }
     }
 
-    fn run(&self, errand: &Errand, effort: Effort, interrupt: Interrupt) -> Outcome<()> {
+    fn run(&self, errand: &Preload, effort: Effort, interrupt: Interrupt) -> Outcome<()> {
         self.early.share_lookup(&errand.want);
         let is_due = self.cursor.load(Relaxed) < errand.due;
         let prepared = is_due.then(|| self.store.prepare(&errand.want, effort, interrupt));
@@ -171,13 +171,13 @@ impl Feed {
         outcome
     }
 
-    fn next_errand(&self, interrupt: Interrupt) -> Option<Errand> {
+    fn next_errand(&self, interrupt: Interrupt) -> Option<Preload> {
         loop {
             let mut state = locked(&self.errands.state);
             let cursor = self.cursor.load(Relaxed);
             if let Some(errand) = state.queue.pop_front() {
                 if !state.queue.is_empty() {
-                    self.wake_scouts();
+                    self.wake_preloaders();
                 }
                 return Some(errand);
             } else if let Some(probe) = self.next_probe(&mut state.scouted, cursor) {
@@ -188,7 +188,7 @@ impl Feed {
                 // Other readers may be short of the cache's room, even if this one needs nothing.
                 if self.catalog().cache.is_some() || !units.iter().all(is_held) {
                     self.release_spent(probe.end);
-                    self.ask_scouts(units, probe.end, interrupt);
+                    self.ask_preloaders(units, probe.end, interrupt);
                 }
             } else {
                 let is_closing =
@@ -202,19 +202,22 @@ impl Feed {
         }
     }
 
-    fn opening_errands(&self, following: &Plan) -> Vec<Errand> {
+    fn opening_errands(&self, following: &Plan) -> Vec<Preload> {
         let (mut units, _) = distinct_units(&following.documents(0..OPENING_LEN).0, &[]);
         // Many jobs read their data once, and then a download for the next epoch is a waste.
         let may_download = self.plan.order().is_repeat() && !self.plan.order().has_phases();
         let held = locked(&self.held);
         units.retain(|unit| {
-            let is_staged = self.catalog().origin_of(unit.shard).staging != Staging::Never;
+            let is_staged = self.catalog().files_of(unit.shard).caching != Caching::Never;
             !held.shards.contains_key(unit)
                 && !self.is_read_singly(*unit)
                 && (may_download || !is_staged)
         });
-        let errand =
-            |unit: Unit| Errand { unit: None, want: Want::new(unit.shard, None), due: u64::MAX };
+        let errand = |unit: ShardKey| Preload {
+            unit: None,
+            want: Request::new(unit.shard, None),
+            due: u64::MAX,
+        };
         units.into_iter().map(errand).collect()
     }
 
@@ -227,8 +230,8 @@ impl Feed {
 
     /// About one shard per lane, or per scout if those are more and there is room.
     fn lead(&self) -> u64 {
-        let scouts = self.errands.scouts.get().map_or(1, Vec::len) as u64;
-        let periods = scouts.div_ceil(self.plan.order().lanes());
+        let preloaders = self.errands.preloaders.get().map_or(1, Vec::len) as u64;
+        let periods = preloaders.div_ceil(self.plan.order().lanes());
         (self.plan.shard_period() * periods).min(self.room_len() / 2)
     }
 
