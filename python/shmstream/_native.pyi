@@ -1,5 +1,5 @@
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypedDict, final, type_check_only
 
@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmstream._columns._column_options import Request
+from shmstream._columns._operations import Operation
+from shmstream._columns._stacking import Padding
 from shmstream._order._plan import Plan
-from shmstream._reader._shards import Shards
 from shmstream._storage._services import Address
 
 __all__ = [
     "VERSION",
     "Bucket",
+    "Catalog",
+    "Format",
     "Meter",
     "Pass",
     "Reader",
@@ -25,11 +28,17 @@ __all__ = [
     "array_header",
     "cursors",
     "describe_column",
+    "dtype_names",
+    "formats",
+    "is_image_encoding",
     "job_name",
     "leave_jobs",
+    "may_be_data_file",
     "memory_file",
+    "packed_boundaries",
     "rank_len",
     "roots",
+    "stack_ragged",
     "survey",
     "survey_caches",
 ]
@@ -51,17 +60,57 @@ class Bucket:
     def delete(self, name: str) -> None: ...
 
 @final
+class Format:
+    @property
+    def name(self) -> str: ...
+    @property
+    def title(self) -> str: ...
+    @property
+    def has_index(self) -> bool: ...
+    @property
+    def has_file_per_sample(self) -> bool: ...
+
+def formats() -> list[Format]: ...
+def may_be_data_file(name: str) -> bool: ...
+def is_image_encoding(encoding: str) -> bool: ...
+def dtype_names() -> list[str]: ...
+def stack_ragged(
+    column: str,
+    arrays: Sequence[NDArray[Any]],
+    padding: Padding | None,
+    to_tensor: Callable[[Any], Any],
+) -> tuple[Any, dict[str, Any]]: ...
+def packed_boundaries(
+    column: str, position_ids: NDArray[np.int64], to_tensor: Callable[[Any], Any]
+) -> dict[str, Any]: ...
+
+@final
+class Catalog:
+    def __new__(
+        cls,
+        specs: Sequence[tuple[Any, ...]],
+        cache_limit_bytes: int | None,
+        on_progress: Callable[[int, int], None],
+    ) -> Self: ...
+    @property
+    def structures(self) -> list[str | None]: ...
+    @property
+    def are_blocks(self) -> list[bool]: ...
+    def columns(self, operations: Mapping[str, Operation]) -> list[tuple[str, bool, bool]]: ...
+
+@final
 class Reader:
     def __new__(
         cls,
-        places: Sequence[tuple[Any, ...]],
-        options: Shards,
-        resolve: Callable[[list[tuple[str, bool, bool]], list[tuple[str | None, bool]]], Request],
+        catalog: Catalog,
+        request: Request,
+        sample_info: bool,
         decoder_for: Callable[[str, str, bool], Callable[[bytes], Any] | None],
         to_tensor: Callable[[Any], Any],
         collate: Callable[[str | None, list[Any]], Any],
-        on_progress: Callable[[int, int], None],
     ) -> Self: ...
+    @property
+    def is_slow(self) -> bool: ...
     @property
     def streams(self) -> list[Selection]: ...
     def group(

@@ -107,7 +107,7 @@ def decoder(
     """For a column, or for a value that `is_inside` one. `None` leaves a column's values bytes."""
     if keeps_encoded and not is_inside:
         return None
-    if keeps_encoded and encoding.startswith("image"):
+    if keeps_encoded and _native.is_image_encoding(encoding):
         return bytes
     if encoding == "pkl" and not allow_unsafe:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Batches of samples that Python has had in hand, in the form that the core gives others."""
+"""Collates samples in Python, into the same form as the batches that the core makes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from shmstream._columns._column_options import Ragged, Request
-from shmstream._columns._ragged import Pad
+from shmstream._columns._column_options import Request
+from shmstream._columns._ragged import Ragged
+from shmstream._columns._stacking import packed_boundaries, stack_ragged
 from shmstream._columns._structure import attach, column_name
 from shmstream.errors import CollateError, ConfigError
 
@@ -18,22 +19,20 @@ _Choose = Callable[[str, Sequence[Any]], Ragged | None]
 def collate(samples: Sequence[Any], request: Request, are_transformed: Callable[[], bool]) -> Any:
     grouping = request.grouping
     if grouping is None or not grouping.is_packed:
-        return _Choices(request, are_transformed).collate(samples)
+        return _RaggedChooser(request, are_transformed).collate(samples)
     batch = _part(samples, lambda _name, _values: None, ())
     if isinstance(batch, dict) and "position_ids" in batch:
-        positions = batch["position_ids"].flatten()
-        ends = torch.nonzero(positions == 0).flatten().tolist()
-        extras = _offsets(np.diff([*ends, len(positions)]).tolist())
-        batch |= {f"{grouping.column}_{suffix}": value for suffix, value in extras.items()}
+        boundaries = packed_boundaries(grouping.column, batch["position_ids"])
+        batch |= {f"{grouping.column}_{suffix}": value for suffix, value in boundaries.items()}
     return batch
 
 
-class _Choices:
-    """Which parts of one batch are ragged."""
+class _RaggedChooser:
+    """Says which parts of one batch are ragged, and notices a name that matches none."""
 
     def __init__(self, request: Request, are_transformed: Callable[[], bool]) -> None:
         self._request = request
-        self._for_new = request.for_all if request.for_all and are_transformed() else None
+        self._for_transformed = request.for_all if request.for_all and are_transformed() else None
         self._unused = set(request.named)
 
     def collate(self, samples: Sequence[Any]) -> Any:
@@ -50,14 +49,14 @@ class _Choices:
         if name in self._request.ragged:
             return self._request.ragged[name]
         # What a user's code makes may vary in the next batch, even if it does not in this one.
-        if self._for_new is None or (is_fixed := self._request.are_fixed.get(name)):
+        if self._for_transformed is None or (is_fixed := self._request.are_fixed.get(name)):
             return None
         if isinstance(values[0], list) and is_fixed is None:
             starts = [value[0] for value in values if isinstance(value, list) and value]
             is_array = bool(starts) and all(isinstance(start, int | float) for start in starts)
         else:
             is_array = isinstance(values[0], np.ndarray | torch.Tensor) and values[0].ndim > 0
-        return self._for_new if is_array else None
+        return self._for_transformed if is_array else None
 
 
 def stack(column: str | None, values: Sequence[Any]) -> Any:
@@ -86,11 +85,12 @@ def stack(column: str | None, values: Sequence[Any]) -> Any:
 
 
 def _part(values: Sequence[Any], choose: _Choose, path: tuple[Any, ...]) -> Any:
-    value, extras = _with_extras(values, choose, path)
-    return (value, *extras.values()) if extras else value
+    """Collates what each sample has at `path`. A ragged part is a tuple with its boundaries."""
+    value, boundaries = _with_boundaries(values, choose, path)
+    return (value, *boundaries.values()) if boundaries else value
 
 
-def _with_extras(
+def _with_boundaries(
     values: Sequence[Any], choose: _Choose, path: tuple[Any, ...]
 ) -> tuple[Any, dict[str, Any]]:
     first, name = values[0], column_name(path)
@@ -100,41 +100,11 @@ def _with_extras(
             return stack(name if path else None, values), {}
         for key in first:
             column = [value[key] for value in values]
-            attach(batch, key, *_with_extras(column, choose, (*path, key)))
+            attach(batch, key, *_with_boundaries(column, choose, (*path, key)))
         return batch, {}
     if (choice := choose(name, values)) is not None:
-        return _ragged(name, values, choice)
+        return stack_ragged(name, values, choice)
     if type(first) is tuple and all(type(v) is tuple and len(v) == len(first) for v in values):
         columns = enumerate(zip(*values, strict=True))
         return [_part(column, choose, (*path, at)) for at, column in columns], {}
     return stack(name, values), {}
-
-
-def _ragged(name: str, values: Sequence[Any], choice: Ragged) -> tuple[Any, dict[str, Any]]:
-    try:
-        tensors = list(map(torch.as_tensor, values))
-        lengths = list(map(len, tensors))
-        # An empty list has no type of its own, and would make integers floats.
-        joined = torch.cat([tensor for tensor in tensors if len(tensor)] or tensors)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise CollateError(
-            f"cannot make a batch of column {name!r}, whose arrays may differ only in their first "
-            f"axis: {error}"
-        ) from error
-    if not isinstance(choice, Pad):
-        return joined, _offsets(lengths)
-    width = -(-max(lengths) // choice.multiple) * choice.multiple
-    if (
-        not joined.is_floating_point()
-        and torch.tensor(choice.value).to(joined.dtype).item() != choice.value
-    ):
-        raise ConfigError(f"column {name!r} is {joined.dtype}, which cannot hold its padding")
-    padded = joined.new_full((len(tensors), width, *joined.shape[1:]), choice.value)
-    for row, tensor in zip(padded, tensors, strict=True):
-        row[: len(tensor)] = tensor
-    return padded, {"lengths": torch.tensor(lengths)}
-
-
-def _offsets(lengths: list[int]) -> dict[str, Any]:
-    offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
-    return {"offsets": offsets, "max_length": max(lengths)}

@@ -1,50 +1,48 @@
-"""What a dataset has been told about its columns, checked and put as the core takes it."""
+"""Checks a dataset's options for its columns, and makes a request to the core of them."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shmstream._columns._codecs import NUMBER_TYPES
-from shmstream._columns._images import Operation, operations
-from shmstream._columns._ragged import Concat, Pack, Pad
+from shmstream._columns._images import DecodeImage, image_operations
+from shmstream._columns._operations import Operation, Widen
+from shmstream._columns._ragged import Concat, Pack, Pad, Ragged
+from shmstream._columns._stacking import Padding, padding
 from shmstream._columns._structure import SUFFIXES, Structure
 from shmstream._util import _arguments
 from shmstream.errors import ConfigError
 
-Ragged = Pad | Concat
 _NAMED: dict[str, Ragged] = {"pad": Pad(), "concat": Concat()}
 
 
-class Treatment(NamedTuple):
-    column: str
-    dtype: str | None
-    is_concatenated: bool
-    multiple: int
-    fills: list[tuple[str, bytes]]
-    image: Operation | None = None
-
-
 class Grouping(NamedTuple):
+    """`pack` or `max_tokens`. Checkpoints hold a digest of these fields, in this order."""
+
     column: str
     is_packed: bool
     tokens: int
+    # The overlap of packed rows, or the multiple that a batch is padded to.
     extra: int
     drops_rest: bool = False
 
 
 class Request(NamedTuple):
+    """What to read, and in what form. The core takes the first four fields."""
+
     columns: list[str] | None
-    treatments: list[Treatment]
+    operations: dict[str, Operation]
+    # The ragged columns that the core reads, with `None` for one that is concatenated.
+    stacked: dict[str, Padding | None]
     grouping: Grouping | None
+    # Also for the arrays that a transform makes.
     ragged: dict[str, Ragged]
-    # The names that the user has given `ragged`.
+    # The names in the option `ragged`, if it is a dict.
     named: frozenset[str]
-    # Its one choice for all arrays, if it has no names.
+    # The option `ragged`, if it is one choice for all arrays.
     for_all: Ragged | None
-    # For each stored column, whether it is an array that is known to have one size.
+    # With `for_all`, whether each column is an array that is known to have one size.
     are_fixed: dict[str, bool]
 
     def joined(self, other: "Request") -> "Request":
@@ -54,10 +52,8 @@ class Request(NamedTuple):
         )
 
     def check_all_stored(self) -> None:
-        """For samples that no Python code changes."""
-        if others := self.ragged.keys() - {
-            each.column for each in self.treatments if not each.image
-        }:
+        """Without a transform, each name in `ragged` must be that of an array that is read."""
+        if others := self.ragged.keys() - self.stacked.keys():
             raise ConfigError(
                 f"ragged names {min(others)!r}, which is not an array column that is read: only "
                 "arrays can be ragged"
@@ -72,8 +68,8 @@ class ColumnOptions:
     pack: Pack | None
     max_tokens: int | None
     length_column: str | None
-    images: dict[str, Operation] = field(default_factory=dict)
-    # Whether packed rows are whole, and bare arrays.
+    images: dict[str, DecodeImage] = field(default_factory=dict)
+    # For `TokensLoader`: a packed row is a bare array, and one that is not full is dropped.
     gives_blocks: bool = False
 
     @classmethod
@@ -106,16 +102,35 @@ class ColumnOptions:
     def with_images(self, images: Any) -> Self:
         if images and (self.pack or self.max_tokens):
             raise ConfigError("images does not go with pack or max_tokens")
-        return replace(self, images=operations(images))
+        return replace(self, images=image_operations(images))
 
-    def resolve(
+    def with_blocks(self, block_size: int | None, are_blocks: set[bool]) -> Self:
+        """Gives `TokensLoader` its meaning for documents, which is to pack them.
+
+        `are_blocks` says of the streams whether their samples are blocks of tokens already.
+        """
+        if block_size is None or are_blocks == {True} or self.gives_blocks:
+            return self
+        if True in are_blocks or self.pack or self.max_tokens:
+            raise ConfigError(
+                "on documents, TokensLoader does not go with token files, pack or max_tokens"
+            )
+        return replace(self, pack=Pack(block_size), gives_blocks=True)
+
+    def operations(self) -> dict[str, Operation]:
+        """Each column's, whichever option chose it."""
+        if both := self.images.keys() & self.dtypes.keys():
+            raise ConfigError(f"images makes {min(both)!r} bytes of one shape: omit its dtypes")
+        return {**{name: Widen(dtype) for name, dtype in self.dtypes.items()}, **self.images}
+
+    def request(
         self,
         columns: list[str] | None,
         structure: Structure | None,
-        stored: Sequence[tuple[str, bool, bool]],
+        available: Sequence[tuple[str, bool, bool]],
     ) -> Request:
-        """`stored` has each column's name, whether it is an array, and whether its size varies."""
-        read = [each for each in stored if columns is None or each[0] in columns]
+        """`available` is what `_native.Catalog.columns` gives for `self.operations()`."""
+        read = [each for each in available if columns is None or each[0] in columns]
         arrays = list(dict.fromkeys(name for name, is_array, _ in read if is_array))
         varying = list(
             dict.fromkeys(name for name, is_array, varies in read if is_array and varies)
@@ -141,29 +156,20 @@ class ColumnOptions:
                 )
         if self.pack and "position_ids" in ragged:
             raise ConfigError("pack would hide the column 'position_ids': leave it out of columns")
-        if structure and (bits := self.dtypes.keys() & structure.disguised_columns):
+        if structure and (bits := self.dtypes.keys() & structure.columns_stored_as_integers):
             raise ConfigError(f"column {min(bits)!r} is bool or bfloat16, which cannot be widened")
         for name in ragged:
             added = {f"{name}_{suffix}" for suffix in SUFFIXES}
             if hidden := added & set(columns or known):
                 raise ConfigError(f"a ragged {name!r} would hide the column {min(hidden)!r}")
-        # Another name may be that of an array which a transform makes.
-        treatments = [
-            _treatment(name, self.dtypes.get(name), ragged.get(name), structure)
-            for name in (ragged.keys() & set(arrays if not self.pack else known))
-            | self.dtypes.keys()
-        ]
-        if both := self.images.keys() & {each.column for each in treatments}:
-            raise ConfigError(
-                f"images makes {min(both)!r} bytes of one shape: omit its ragged and dtypes"
-            )
-        treatments += [
-            Treatment(name, None, False, 0, [], each) for name, each in self.images.items()
-        ]
-        are_fixed = {n: n in self.images or (n in arrays and n not in varying) for n in known}
+        # Any other name in `ragged` may be that of an array which a transform makes.
+        stackable = known if self.pack else set(arrays) - self.images.keys()
+        stacked = {n: _padding(n, ragged[n], structure) for n in ragged if n in stackable}
+        for_core = columns, self.operations(), stacked, grouping
         if isinstance(self.ragged, dict):
-            return Request(columns, treatments, grouping, ragged, frozenset(self.ragged), None, {})
-        return Request(columns, treatments, grouping, ragged, frozenset(), self.ragged, are_fixed)
+            return Request(*for_core, ragged, frozenset(self.ragged), None, {})
+        fixed = set(arrays) - set(varying)
+        return Request(*for_core, ragged, frozenset(), self.ragged, {n: n in fixed for n in known})
 
     def _length_column(self, arrays: list[str], varying: list[str]) -> str:
         candidates = [self.length_column] if self.length_column else varying or arrays
@@ -198,19 +204,11 @@ def type_name(dtype: Any) -> str:
         raise ConfigError(f"{_arguments.shown(dtype)} is not a type such as 'int64'") from None
 
 
-def _treatment(
-    column: str, dtype: str | None, choice: Ragged | None, structure: Structure | None
-) -> Treatment:
+def _padding(column: str, choice: Ragged, structure: Structure | None) -> Padding | None:
     if not isinstance(choice, Pad):
-        return Treatment(column, dtype, choice is not None, 0, [])
+        return None
     value = structure.stored_number(column, choice.value) if structure else choice.value
-    fills = []
-    for name in NUMBER_TYPES:
-        with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
-            fill = np.array(value).astype(name)
-            if fill.item() == value or fill.dtype.kind == "f":
-                fills.append((name, fill.tobytes()))
-    return Treatment(column, dtype, False, choice.multiple, fills)
+    return padding(choice.multiple, value)
 
 
 PLAIN = ColumnOptions({}, {}, None, None, None)

@@ -1,4 +1,4 @@
-"""The values of other formats than MDS that only Python can make, as their own libraries do."""
+"""Decodes the values of formats other than MDS, as those formats' own libraries do."""
 
 import datetime
 import functools
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from shmstream import _native
 from shmstream._columns import _npy, _pillow
 from shmstream.errors import ConfigError, MissingPackageError
 
@@ -24,7 +25,7 @@ _MAX_SAMPLE_BYTES = 1 << 30
 
 def decoder(column: str, encoding: str) -> Callable[[bytes], Any] | None:
     family, _, detail = encoding.partition(":")
-    if family in ("image", "rgb", "rgb_tensor"):
+    if _native.is_image_encoding(encoding):
         _pillow.require_pillow(column)
     match family:
         case "image":

@@ -4,11 +4,12 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from shmstream._columns._operations import Operation
 from shmstream._util import _arguments
 from shmstream.errors import ConfigError
 
@@ -18,12 +19,16 @@ Bounds = tuple[float, float]
 _MAX_SIDE = 8192
 
 
-class Operation(NamedTuple):
-    """As the core takes it."""
+@dataclass(frozen=True)
+class DecodeImage(Operation):
+    """With `shorter_side` it crops the centre, and with `bounds` a random part."""
+
+    name = "decode_image"
 
     size: tuple[int, int]
     flip: float
     shorter_side: int | None = None
+    # Of the scale and the ratio.
     bounds: tuple[Bounds, Bounds] | None = None
 
 
@@ -43,9 +48,9 @@ class RandomResizedCrop:
     ratio: Bounds = (3 / 4, 4 / 3)
     flip: float = 0.0
 
-    def _operation(self) -> Operation:
+    def _operation(self) -> DecodeImage:
         bounds = _bounds("scale", self.scale), _bounds("ratio", self.ratio)
-        return Operation(_size(self.size), _chance(self.flip), bounds=bounds)
+        return DecodeImage(_size(self.size), _chance(self.flip), bounds=bounds)
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,10 @@ class CenterCrop:
     resize: int | None = None
     flip: float = 0.0
 
-    def _operation(self) -> Operation:
+    def _operation(self) -> DecodeImage:
         size = _size(self.size)
         side = _arguments.optional_integer("resize", self.resize, max(size), _MAX_SIDE)
-        return Operation(size, _chance(self.flip), side or max(size))
+        return DecodeImage(size, _chance(self.flip), side or max(size))
 
 
 @dataclass(frozen=True)
@@ -80,8 +85,8 @@ class Resize:
     size: Size
     flip: float = 0.0
 
-    def _operation(self) -> Operation:
-        return Operation(_size(self.size), _chance(self.flip))
+    def _operation(self) -> DecodeImage:
+        return DecodeImage(_size(self.size), _chance(self.flip))
 
 
 ImageChoice = RandomResizedCrop | CenterCrop | Resize
@@ -142,7 +147,7 @@ def as_tensors(columns: Iterable[str], sample: dict[str, Any]) -> dict[str, Any]
     return sample
 
 
-def operations(images: Mapping[str, ImageChoice] | None) -> dict[str, Operation]:
+def image_operations(images: Mapping[str, ImageChoice] | None) -> dict[str, DecodeImage]:
     if not isinstance(images, Mapping | None) or not all(
         isinstance(choice, ImageChoice) for choice in (images or {}).values()
     ):

@@ -29,6 +29,9 @@ class Concat:
     """Joins along the first axis, and adds `<column>_offsets` and `<column>_max_length`."""
 
 
+Ragged = Pad | Concat
+
+
 @dataclass(frozen=True)
 class Pack:
     """Joins documents and cuts them into rows, which become the dataset's samples.

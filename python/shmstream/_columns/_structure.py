@@ -20,6 +20,7 @@ Node = dict[str, Any]
 Path = tuple[Any, ...]
 
 _MAX_DEPTH = 32
+# Of the keys that hold a ragged column's boundaries.
 SUFFIXES = ("lengths", "offsets", "max_length")
 # Types that MDS lacks are stored as others of their size.
 _STORED_AS = {"bool": "uint8", "bfloat16": "int16"}
@@ -31,11 +32,11 @@ def column_name(path: Path) -> str:
     return ".".join(map(str, path)) or "value"
 
 
-def attach(batch: dict[Any, Any], key: Any, value: Any, extras: Mapping[str, Any]) -> None:
+def attach(batch: dict[Any, Any], key: Any, value: Any, boundaries: Mapping[str, Any]) -> None:
     """In a dict, a ragged column's lengths or offsets go beside it. Elsewhere they make a tuple."""
     batch[key] = value
-    for suffix, extra in extras.items():
-        batch[f"{key}_{suffix}"] = extra
+    for suffix, boundary in boundaries.items():
+        batch[f"{key}_{suffix}"] = boundary
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Structure:
         return {name: _encoding(leaf) for name, leaf in self._leaves.items()}
 
     @property
-    def disguised_columns(self) -> set[str]:
+    def columns_stored_as_integers(self) -> set[str]:
+        """Those of a type that MDS lacks."""
         leaves = self._leaves.items()
         return {name for name, leaf in leaves if leaf.get("dtype", leaf["leaf"]) in _STORED_AS}
 
@@ -85,13 +87,14 @@ class Structure:
         return dict(_flatten(self.root, sample, ()))
 
     def stored_number(self, column: str, value: float) -> float:
+        """The value itself, or its bits if the column is stored as integers."""
         dtype = self._leaves.get(column, {}).get("dtype")
         if dtype not in _STORED_AS:
             return value
         return int(_bits(torch.tensor(value).to(getattr(torch, dtype)), dtype))
 
     def restorer(self, is_batch: bool, stays_flat: bool) -> Callable[[dict[str, Any]], Any] | None:
-        """For a sample or a batch as the core gives it, unless that is already its form."""
+        """Gives the core's flat sample or batch its nesting and types. `None` if it has them."""
         converters = {name: _converter(leaf, is_batch) for name, leaf in self._leaves.items()}
         changes = [(name, convert) for name, convert in converters.items() if convert]
         keys = self.root.get("dict", ())
@@ -245,10 +248,10 @@ class _Rebuilder(NamedTuple):
     is_batch: bool
 
     def alone(self, node: Node, path: Path) -> Any:
-        value, extras = self._with_extras(node, path)
-        return (value, *extras.values()) if extras else value
+        value, boundaries = self._with_boundaries(node, path)
+        return (value, *boundaries.values()) if boundaries else value
 
-    def _with_extras(self, node: Node, path: Path) -> tuple[Any, dict[str, Any]]:
+    def _with_boundaries(self, node: Node, path: Path) -> tuple[Any, dict[str, Any]]:
         if "leaf" in node:
             name, flat = column_name(path), self.flat
             keys = {suffix: f"{name}_{suffix}" for suffix in SUFFIXES}
@@ -261,5 +264,5 @@ class _Rebuilder(NamedTuple):
             return parts if self.is_batch or "list" in node else tuple(parts), {}
         by_key: dict[Any, Any] = {}
         for key, child in _children(node):
-            attach(by_key, key, *self._with_extras(child, (*path, key)))
+            attach(by_key, key, *self._with_boundaries(child, (*path, key)))
         return by_key, {}

@@ -31,12 +31,14 @@ _STORED_AS = {"float": "float64", "bool": "json", "any": "json"}
 _FIT_JSON = ("int", "float64", "str", "json")
 
 
-class Stored(StreamingDataset):
+class EncodedDataset(StreamingDataset):
+    """Gives images, pickles and the like as their stored bytes."""
+
     _keeps_encoded = True
 
 
 def convert(
-    dataset: Stored, out: Path | Url, options: dict[str, Any], workers: int, overwrite: bool
+    dataset: EncodedDataset, out: Path | Url, options: dict[str, Any], workers: int, overwrite: bool
 ) -> None:
     """`options` are the writer's."""
     shards = dataset._core.selected.shards
@@ -74,7 +76,7 @@ def convert(
 def _columns(
     schemas: list[list[tuple[str, str]]], chosen: list[str] | None
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """The encodings of MDS, and what tells shmstream the rest."""
+    """Each column's MDS encoding, and the index's record of the encodings that MDS lacks."""
     found: dict[str, set[str]] = {}
     for name, encoding in itertools.chain.from_iterable(schemas):
         if chosen is None or name in chosen:
@@ -86,12 +88,12 @@ def _columns(
         columns[name] = encoding = encodings.pop() if len(encodings) == 1 else "json"
         if not _codecs.is_of_mds(encoding):
             own[name] = encoding
-            columns[name] = "jpeg" if encoding.startswith(("image", "rgb")) else "bytes"
+            columns[name] = "jpeg" if _native.is_image_encoding(encoding) else "bytes"
     return columns, {"encodings": own} if own else {}
 
 
 def _write_part(
-    dataset: Stored,
+    dataset: EncodedDataset,
     columns: Mapping[str, str],
     extra: dict[str, Any],
     options: dict[str, Any],
@@ -99,11 +101,11 @@ def _write_part(
 ) -> None:
     """MDS has no null, so a column that turns out to have one makes the part start again."""
     items, place, count, _ = part
-    # Otherwise such a column is MDS's own, and comes encoded.
-    is_plain = dataset._core.selected.shards.reader.format(0) != "mds"
+    # An MDS source gives its JSON columns as bytes, which are copied as they are.
+    is_decoded = dataset._core.selected.shards.reader.format(0) != "mds"
     columns, dumped = (
         dict(columns),
-        {n for n, kind in columns.items() if kind == "json" and is_plain},
+        {n for n, kind in columns.items() if kind == "json" and is_decoded},
     )
     while True:
         dataset.set_epoch(0)

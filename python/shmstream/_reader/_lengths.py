@@ -36,11 +36,11 @@ def record_lengths(
     Only data that `MDSWriter` did not write can need this.
     """
     location = Location.of(parse("source", source, storage_options), None, split, Files())
-    reader = _alone(Shards.plain(location, [column]))
+    reader = _joined_reader(Shards.plain(location, [column]))
     record = _recorded(reader, 0)
     columns = {**record.columns, column: _scan(reader, column)}
     content = _lengths_file.encode(record._replace(columns=columns), _last_shard(reader, 0))
-    Directory(found_root(reader, 0, location)).write(_name(reader, 0), content)
+    Directory(found_root(reader, 0, location)).write(_file_name(reader, 0), content)
 
 
 def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
@@ -55,13 +55,13 @@ def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
         if shards.column_options.gives_blocks
         else location
     )
-    alone = dataclasses.replace(
+    one_column = dataclasses.replace(
         shards, locations=[location], columns=[column], stamps=None, column_options=PLAIN
     )
-    reader = _alone(alone)
+    reader = _joined_reader(one_column)
     if sum(size for _, size in record.shard_sizes) <= _MAX_SCANNED_BYTES:
         return _scan(reader, column)
-    first, varying = reader.get(0, False)[column], alone.varying_columns
+    first, varying = reader.get(0, False)[column], one_column.varying_columns
     if column not in varying:
         return np.full(reader.streams[0].samples, len(first), np.uint32)
     sizes = reader.record_sizes(0) if varying == {column} else None
@@ -73,11 +73,11 @@ def find_lengths(shards: Shards, stream: int, column: str) -> Lengths:
     return lengths
 
 
-def _alone(shards: Shards) -> _native.Reader:
+def _joined_reader(shards: Shards) -> _native.Reader:
     return shards.join(_launchers.find_job())
 
 
-def _name(reader: _native.Reader, stream: int) -> str:
+def _file_name(reader: _native.Reader, stream: int) -> str:
     """Without an index, one directory may hold several datasets."""
     if reader.format(stream) == "mds":
         return _lengths_record.NAME
@@ -103,7 +103,7 @@ def _recorded(reader: _native.Reader, stream: int) -> Record:
             return reader.read_file(stream, name)
         return b""
 
-    content = _lengths_file.read(read, _name(reader, stream), _last_shard(reader, stream))
+    content = _lengths_file.read(read, _file_name(reader, stream), _last_shard(reader, stream))
     return Record.decode(content, reader.shard_sizes(stream))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from shmstream._native import Selection
 from shmstream._reader._shards import Shards
+from shmstream._storage._files import FORMATS
 from shmstream._storage._lengths_record import Lengths
 from shmstream.errors import CorruptDataError, StorageError
 
@@ -39,7 +40,7 @@ class SelectedSamples:
     shards: Shards
     # For each stream.
     subset_steps: list[list[SubsetStep]]
-    # For each stream, if documents are grouped.
+    # The documents' lengths in each stream, with `pack` or `max_tokens`.
     lengths: list[Lengths]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,7 +59,7 @@ class SelectedSamples:
 
     @functools.cached_property
     def items(self) -> list[Selection]:
-        """What the order deals out: samples, packed rows, or batches under a budget."""
+        """What the order is made of: samples, packed rows, or batches under a token budget."""
         if not self.lengths:
             return self.selections
         streams = enumerate(zip(self.selections, self.lengths, strict=True))
@@ -71,7 +72,7 @@ class SelectedSamples:
     def block_size(self, stream: int) -> int | None:
         """The default `shuffle_block_size`, if it is not the core's."""
         reader = self.shards.reader
-        if reader.format(stream) not in ("images", "files"):
+        if not FORMATS[reader.format(stream)].has_file_per_sample:
             return None
         return -(-_FOLDER_WINDOW_SHARDS * self.sizes[stream] // reader.shard_count(stream)) or 1
 

@@ -1,10 +1,9 @@
-"""A dataset's native reader, in a form that can be pickled, and its membership of a job."""
+"""Opens a dataset's native reader, lets it be pickled, and joins it to a job."""
 
-import dataclasses
 import functools
 import multiprocessing.util
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,8 +12,7 @@ import torch
 from shmstream import _native
 from shmstream._cluster._launchers import Job
 from shmstream._columns import _codecs, _collate
-from shmstream._columns._column_options import PLAIN, ColumnOptions, Request
-from shmstream._columns._ragged import Pack
+from shmstream._columns._column_options import PLAIN, ColumnOptions
 from shmstream._columns._structure import Structure
 from shmstream._storage._location import Location
 from shmstream._util import _progress
@@ -33,7 +31,7 @@ class Shards:
     cache_limit: int | None
     column_options: ColumnOptions
     structure: Structure | None = None
-    # Which version of each stream was found first. Copies hold to that one.
+    # The version of each stream that was first opened. A copy raises if it finds another.
     stamps: list[Any] | None = None
     # Whether images, pickles and the like come as bytes.
     keeps_encoded: bool = False
@@ -50,6 +48,19 @@ class Shards:
         )
 
     def __post_init__(self) -> None:
+        """Opens the catalog, settles what to read from what it lists, and makes the reader."""
+        catalog = self._open_catalog()
+        if self.columns != []:
+            pairs = zip(catalog.structures, self.locations, strict=True)
+            found = [Structure.parse(text, str(where)) for text, where in pairs]
+            self.structure = self.structure or Structure.common(found)
+            self.column_options = self.column_options.with_blocks(
+                self.locations[0].files.block_size, set(catalog.are_blocks)
+            )
+        available = catalog.columns(self.column_options.operations())
+        self.varying_columns = {name for name, _, varies in available if varies}
+        self.request = self.column_options.request(self.columns, self.structure, available)
+        self.reader = self._reader_of(catalog)
         self.stamps = self.reader.stamps
         classes = {tuple(self.reader.classes(n)) for n in range(len(self.locations))} - {()}
         if len(classes) > 1 and (self.columns is None or "label" in self.columns):
@@ -64,50 +75,31 @@ class Shards:
     # Opened again on first use after unpickling, where a worker can report an error.
     @functools.cached_property
     def reader(self) -> _native.Reader:
+        return self._reader_of(self._open_catalog())
+
+    def _open_catalog(self) -> _native.Catalog:
         try:
-            return self._open()
+            return self._catalog_at(self.locations)
         except NotFoundError:
+            # The core cannot list every source, but Python may be able to name its files.
             listed = [location.listed() for location in self.locations]
             if listed == self.locations:
                 raise
         self.locations = listed
-        return self._open()
+        return self._catalog_at(listed)
 
-    def _open(self) -> _native.Reader:
+    def _catalog_at(self, locations: list[Location]) -> _native.Catalog:
+        streams = zip(locations, self.stamps or [None] * len(locations), strict=True)
+        specs = [location.place(stamp) for location, stamp in streams]
+        with _progress.Progress("shmstream: indexing", _progress.size) as progress:
+            return _native.Catalog(specs, self.cache_limit, progress)
+
+    def _reader_of(self, catalog: _native.Catalog) -> _native.Reader:
         decoder_for = functools.cache(
             functools.partial(_codecs.decoder, self.allow_unsafe_types, self.keeps_encoded)
         )
-        streams = zip(self.locations, self.stamps or [None] * len(self.locations), strict=True)
-        places = [location.place(stamp) for location, stamp in streams]
-        with _progress.Progress("shmstream: indexing", _progress.size) as progress:
-            return _native.Reader(
-                places, self, self._resolve, decoder_for, torch.from_numpy, _collate.stack, progress
-            )
-
-    def _resolve(
-        self, stored: Sequence[tuple[str, bool, bool]], streams: Sequence[tuple[str | None, bool]]
-    ) -> Request:
-        """`streams` has each one's structure, and whether the core cuts it into blocks."""
-        if self.columns != []:
-            pairs = zip(streams, self.locations, strict=True)
-            found = [Structure.parse(text, str(where)) for (text, _), where in pairs]
-            self.structure = self.structure or Structure.common(found)
-            self._cut_blocks({is_cut for _, is_cut in streams})
-        self.varying_columns = {name for name, _, varies in stored if varies}
-        self.request = self.column_options.resolve(self.columns, self.structure, stored)
-        return self.request
-
-    def _cut_blocks(self, are_cut: set[bool]) -> None:
-        """Gives `TokensLoader` its meaning for documents."""
-        size, column_options = self.locations[0].files.block_size, self.column_options
-        if size is None or are_cut == {True} or column_options.gives_blocks:
-            return
-        if True in are_cut or column_options.pack or column_options.max_tokens:
-            raise ConfigError(
-                "on documents, TokensLoader does not go with token files, pack or max_tokens"
-            )
-        self.column_options = dataclasses.replace(
-            column_options, pack=Pack(size), gives_blocks=True
+        return _native.Reader(
+            catalog, self.request, self.sample_info, decoder_for, torch.from_numpy, _collate.stack
         )
 
     @functools.cached_property

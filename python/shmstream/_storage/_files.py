@@ -7,21 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shmstream import _native
 from shmstream.errors import ConfigError
 
-FORMATS = ("mds", "litdata", "parquet", "webdataset", "jsonl", "tokens", "images", "files")
+FORMATS = {each.name: each for each in _native.formats()}
 
 _MAX_NAMES = 10**6
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{},]*(?:,[^{},]*)+))\}")
-_DATA_NAME = re.compile(
-    r".*\.(parquet|parq|pq|tar|tgz|jsonl|ndjson|json|bin|idx|npy)(\.(gz|gzip|zstd?|bz2|br|xz))?",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
 class Files:
-    """As the core takes it."""
+    """Which of a source's files the core reads, and how."""
 
     # Below the root. With none, that is read as a directory.
     patterns: Sequence[str] = ()
@@ -31,13 +28,11 @@ class Files:
     format: str | None = None
     block_size: int | None = None
     dtype: str | None = None
+    # Whether the fields of a tar file are decoded by their endings.
     decodes: bool = True
     validate_hash: str | None = None
+    # Whether a malformed record fails only when it is read.
     is_tolerant: bool = False
-
-
-def may_be_data(name: str) -> bool:
-    return bool(_DATA_NAME.fullmatch(name))
 
 
 def of_file(name: str) -> list[str]:

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 # Far more than the CPU's caches hold.
 _GENERATED_SAMPLES, _GENERATED_TOKENS = 32_768, 2048
-_IMAGE_ENCODINGS = ("jpeg", "png", "image", "rgb", "rgb_tensor")
 _PATIENCE_SECONDS = 300
 # Each rank's notes to the others: that it is ready, and its figures.
 _READY, _DONE = 0xBE9C << 32, 0xBE9D << 32
@@ -74,16 +73,16 @@ def _generated() -> Iterator[dict[str, Any]]:
 
 def _loader(arguments: argparse.Namespace, options: dict[str, Any]) -> "StreamingDataLoader":
     from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset
-    from shmstream._convert._converting import Stored
+    from shmstream._convert._converting import EncodedDataset
 
     options |= {"shuffle": True, "epoch_size": math.inf}
     if arguments.source is None:
         dataset = StreamingDataset.from_generator(_generated, name="bench", **options)
     else:
-        build = functools.partial(Stored, **data.dataset_options(arguments), **options)
+        build = functools.partial(EncodedDataset, **data.dataset_options(arguments), **options)
         shards = build()._core.selected.shards
         columns = itertools.chain.from_iterable(shards.reader.schemas())
-        names = [n for n, encoding in columns if encoding.partition(":")[0] in _IMAGE_ENCODINGS]
+        names = [n for n, encoding in columns if _native.is_image_encoding(encoding)]
         names = [name for name in names if arguments.crop and name in (arguments.columns or names)]
         images = dict.fromkeys(names, RandomResizedCrop(arguments.crop, flip=0.5))
         dataset = build(images=images, ragged="pad")

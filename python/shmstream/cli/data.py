@@ -9,23 +9,13 @@ from typing import Any
 
 from shmstream import _native
 from shmstream._cluster import _cpus, _launchers
-from shmstream._storage._files import Files
+from shmstream._storage._files import FORMATS, Files
 from shmstream._util._progress import Progress
 from shmstream.cli import text
 from shmstream.errors import ConfigError, CorruptDataError, NotFoundError
 
 # Each holds a whole shard.
 _MAX_THREADS = 8
-_TITLES = {
-    "mds": "MDS",
-    "litdata": "LitData",
-    "parquet": "Parquet",
-    "webdataset": "WebDataset",
-    "jsonl": "JSON Lines",
-    "tokens": "Token files",
-    "images": "Image folder",
-    "files": "Folder",
-}
 
 
 def inspect(arguments: argparse.Namespace) -> int:
@@ -40,7 +30,7 @@ def inspect(arguments: argparse.Namespace) -> int:
         "schemas": list(map(dict, reader.schemas())),
     }
     lines = [
-        f"{_TITLES[report['format']]}, {text.count(report['samples'], 'sample')} in "
+        f"{FORMATS[report['format']].title}, {text.count(report['samples'], 'sample')} in "
         f"{text.count(len(sizes), 'shard')}, "
         f"{text.size(report['bytes'])} ({text.size(report['stored_bytes'])} as stored)"
     ]
@@ -98,7 +88,7 @@ def convert(arguments: argparse.Namespace) -> int:
     from shmstream._convert import _converting
     from shmstream._storage import _location
 
-    dataset = _converting.Stored(
+    dataset = _converting.EncodedDataset(
         **dataset_options(arguments),
         shuffle=arguments.shuffle,
         shuffle_seed=arguments.seed,

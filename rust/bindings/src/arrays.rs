@@ -137,7 +137,19 @@ impl Arrays {
     }
 }
 
-/// Someone's array of numbers in C order.
+/// `None` unless its elements are of a type that the core has, in this machine's byte order.
+pub fn type_of(array: &Bound<PyUntypedArray>) -> Option<ArrayType> {
+    let descriptor = array.dtype();
+    // NumPy's code for a kind of number is the first letter of its types' names.
+    let is_it = |dtype: &Dtype| {
+        dtype.name().as_bytes()[0] == descriptor.kind() && dtype.bytes() == descriptor.itemsize()
+    };
+    let dtype = Dtype::ALL.into_iter().find(is_it)?;
+    let is_swapped = descriptor.is_native_byteorder() == Some(false);
+    (!is_swapped).then(|| ArrayType { dtype, shape: array.shape().into() })
+}
+
+/// An array from Python, whose elements are in C order.
 pub struct Contiguous<'py> {
     array: Bound<'py, PyUntypedArray>,
     len: usize,

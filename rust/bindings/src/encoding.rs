@@ -1,14 +1,14 @@
 //! A sample's values as bytes. Those that are already in their column's type need no Python code.
 
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use numpy::PyUntypedArray;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFloat, PyInt, PyString};
 use shmstream_core::layout::header::mds::array_header;
-use shmstream_core::layout::schema::{ArrayType, Column, Dtype, Kind};
+use shmstream_core::layout::schema::{Column, Dtype, Kind};
 use smallvec::SmallVec;
 
-use crate::arrays::Contiguous;
+use crate::arrays::{Contiguous, type_of};
 
 pub struct Encoded<'py> {
     head: SmallVec<[u8; 16]>,
@@ -56,17 +56,10 @@ impl<'py> Encoded<'py> {
     }
 
     fn array(array: &Bound<'py, PyUntypedArray>, kind: &Kind) -> Option<Self> {
-        let descriptor = array.dtype();
-        let is_it = |dtype: &Dtype| {
-            dtype.name().as_bytes()[0] == descriptor.kind()
-                && dtype.bytes() == descriptor.itemsize()
-        };
-        let dtype = Dtype::ALL.into_iter().find(is_it)?;
-        let found = ArrayType { dtype, shape: array.shape().into() };
+        let found = type_of(array)?;
         let head = match kind {
-            _ if descriptor.is_native_byteorder() == Some(false) => return None,
             Kind::FixedArray(fixed) => (*fixed == found).then(SmallVec::new)?,
-            _ if kind.dtype().is_some_and(|stated| stated != dtype) => return None,
+            _ if kind.dtype().is_some_and(|stated| stated != found.dtype) => return None,
             _ => array_header(&found, kind.dtype().is_none()).ok()?.into(),
         };
         Some(Self { head, body: Body::Array(Contiguous::new(array)?) })

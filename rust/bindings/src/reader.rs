@@ -1,42 +1,32 @@
-//! A dataset's native half.
+//! Reads the samples of a catalog, and answers Python's questions about its shards.
 
-use std::cell::Cell;
 use std::ffi::{CString, OsString};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
-use shmstream_core::catalog::{Catalog, pick_among};
+use shmstream_core::catalog::pick_among;
+use shmstream_core::column::projection::Projection;
 use shmstream_core::dataset::Dataset;
-use shmstream_core::format::Progress;
 use shmstream_core::order::{Grouping, Pick};
 use shmstream_core::pass::feed::Output;
 use shmstream_core::pass::ring::Ring;
 use shmstream_core::source::SourceFile;
 use shmstream_core::{ErrorKind, Result};
 
+use crate::catalog::Catalog;
 use crate::convert::{Batch, Converter};
 use crate::errors::{OrRaise, UsageError, interruptibly};
 use crate::order::{Plan, Selection};
 use crate::passes::Pass;
-use crate::projection::project;
+use crate::projection::Request;
 use crate::regions::job_settings;
-use crate::sources::{StreamSpec, VersionFields, version_fields};
+use crate::sources::{VersionFields, version_fields};
 use crate::targets::Pending;
 
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-/// For a sample whose shard is lost.
+/// A sample is read again if its shard's file was replaced or evicted meanwhile.
 const MAX_READS: usize = 3;
-
-/// The fields of `shmstream._reader._shards.Shards`.
-#[derive(FromPyObject)]
-struct Options {
-    sample_info: bool,
-    cache_limit: Option<u64>,
-}
 
 #[pyclass(frozen, module = "shmstream._native")]
 pub struct Reader {
@@ -46,43 +36,31 @@ pub struct Reader {
 
 #[pymethods]
 impl Reader {
+    /// It takes the content of `catalog`, which is of no use afterwards.
     #[new]
     fn new(
-        specs: Vec<StreamSpec>,
-        options: Options,
-        resolve: &Bound<PyAny>,
+        catalog: &mut Catalog,
+        request: Request,
+        sample_info: bool,
         decoder_for: &Bound<PyAny>,
         to_tensor: Py<PyAny>,
         collate: Py<PyAny>,
-        on_progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let Options { sample_info, cache_limit } = options;
-        let specs = specs.into_iter().map(TryInto::try_into).collect::<PyResult<Vec<_>>>()?;
-        let raised = OnceLock::new();
-        let catalog = interruptibly(resolve.py(), |interrupt| {
-            let (progress, shown) = (Progress::default(), Cell::new(Instant::now()));
-            let showing = || {
-                if shown.get().elapsed() > PROGRESS_INTERVAL {
-                    shown.set(Instant::now());
-                    let counts = (progress.done.load(Relaxed), progress.total.load(Relaxed));
-                    // It may be where Ctrl-C arrives.
-                    let _ = Python::attach(|py| {
-                        on_progress.call1(py, counts).map_err(|e| raised.set(e))
-                    });
-                }
-                raised.get().is_some() || interrupt()
-            };
-            Catalog::open(&specs, cache_limit, &progress, &showing)
-        });
-        let catalog = raised.into_inner().map_or(catalog, Err)?;
-        let projection = project(&catalog, resolve)?;
+        let catalog = catalog.take()?;
+        let projection = Projection::new(&catalog.schemas, request.try_into()?).or_raise()?;
         let dataset = Dataset::new(catalog, projection);
         let converter =
             Arc::new(Converter::new(&dataset, sample_info, decoder_for, to_tensor, collate)?);
         Ok(Self { dataset, converter })
     }
 
-    /// All of each stream.
+    /// Whether a column has an operation that takes far longer than a copy.
+    #[getter]
+    fn is_slow(&self) -> bool {
+        self.dataset.projection.is_slow()
+    }
+
+    /// For each stream, the selection of all its samples.
     #[getter]
     fn streams(&self) -> Vec<Selection> {
         self.dataset.catalog.streams.iter().map(|stream| Selection(stream.whole.clone())).collect()
@@ -247,7 +225,7 @@ impl Reader {
         Ok(self.dataset.catalog.id_of(pick.or_raise()?))
     }
 
-    /// `key` makes an image's random choices.
+    /// `key` is the seed of the operations' random choices.
     #[pyo3(signature = (id, is_padding=false, key=0))]
     fn get<'py>(
         &self,
@@ -311,9 +289,9 @@ impl Reader {
         };
         rows.ends_in_padding = is_padding;
         let Dataset { catalog, projection, .. } = &self.dataset;
-        let mut gathered: Result<Batch> = match projection.images().next() {
-            None => self.dataset.gather(rows),
-            Some(_) => {
+        let mut gathered: Result<Batch> = match projection.is_slow() {
+            false => self.dataset.gather(rows),
+            true => {
                 rows.keys.push(key);
                 py.detach(|| self.dataset.gather(rows))
             }
@@ -321,7 +299,7 @@ impl Reader {
         if let Ok(batch) = &mut gathered
             && batch.wants_targets()
         {
-            batch.supply(&mut |wish| Pending::new(py, wish, None))?;
+            batch.supply(&mut |allocation| Pending::new(py, allocation, None))?;
             return Ok(batch.fill(catalog, projection, &|| false).and(gathered));
         }
         Ok(gathered)

@@ -7,7 +7,7 @@ use numpy::PyUntypedArray;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
-use shmstream_core::batch::{Target, Wish};
+use shmstream_core::batch::{Allocation, Target};
 use shmstream_core::layout::schema::ArrayType;
 
 use crate::arrays::Contiguous;
@@ -15,6 +15,7 @@ use crate::arrays::Contiguous;
 /// That of the widest element.
 const ALIGNMENT: usize = 16;
 
+/// A Python object, and its memory that the core writes a batch's values into.
 pub struct Pending {
     object: Py<PyAny>,
     start: *mut MaybeUninit<u8>,
@@ -40,26 +41,26 @@ pub fn keep_freed_memory() {
 
 impl Pending {
     /// `empty` takes a shape and the name of a type, and gives a new tensor.
-    pub fn new(py: Python, wish: Wish, empty: Option<&Py<PyAny>>) -> PyResult<Self> {
-        match wish {
-            Wish::Bytes(len) => Self::bytes(py, len),
-            Wish::Array(array) => Self::tensor(
-                empty.expect("arrays are wished for if they can be had").bind(py),
+    pub fn new(py: Python, allocation: Allocation, empty: Option<&Py<PyAny>>) -> PyResult<Self> {
+        match allocation {
+            Allocation::Bytes(len) => Self::bytes(py, len),
+            Allocation::Array(array) => Self::tensor(
+                empty.expect("the core asks for an array only if there is an allocator").bind(py),
                 array,
             ),
         }
     }
 
-    fn tensor(empty: &Bound<PyAny>, wanted: &ArrayType) -> PyResult<Self> {
-        let tensor = empty.call1((&wanted.shape[..], wanted.dtype.name()))?;
+    fn tensor(empty: &Bound<PyAny>, array_type: &ArrayType) -> PyResult<Self> {
+        let tensor = empty.call1((&array_type.shape[..], array_type.dtype.name()))?;
         let array =
             tensor.call_method0(intern!(empty.py(), "numpy"))?.cast_into::<PyUntypedArray>()?;
         let array = Contiguous::new(&array).filter(|array| {
-            array.bytes().map(<[u8]>::len) == wanted.bytes()
+            array.bytes().map(<[u8]>::len) == array_type.bytes()
                 && array.start().addr().is_multiple_of(ALIGNMENT)
         });
         let unsuitable = || PyValueError::new_err("the allocator gave an unsuitable tensor");
-        let (array, len) = array.zip(wanted.bytes()).ok_or_else(unsuitable)?;
+        let (array, len) = array.zip(array_type.bytes()).ok_or_else(unsuitable)?;
         Ok(Self { object: tensor.unbind(), start: array.start().cast(), len })
     }
 

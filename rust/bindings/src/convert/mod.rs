@@ -25,7 +25,7 @@ use crate::targets::Pending;
 
 pub type Batch = batch::Batch<Pending>;
 
-/// Of an array, on average. A smaller one is copied as quickly.
+/// Arrays of this average size become views of the batch's buffer. Smaller ones are copied as quickly.
 const LEND_FROM_BYTES: usize = 2048;
 const INFO_KEYS: [&str; 3] = ["_id", "_stream", "_is_padding"];
 
@@ -76,11 +76,12 @@ impl Converter {
         })
     }
 
-    /// Saves copying large arrays again, for rows that are handed over together or are alone.
+    /// Makes each row's large arrays views of the buffer, which saves a copy. One view keeps the
+    /// whole buffer alive, so this is only for one row, or for rows that are handed over together.
     pub fn lend_arrays(&self, py: Python, batch: &mut Batch) -> PyResult<()> {
         let (rows, is_uniform) = (batch.rows.picks.len(), batch.rows.is_uniform(&self.projection));
         for (values, field) in batch.columns.iter_mut().zip(&self.projection.fields) {
-            let Data::Packed(lease) = &values.data else { continue };
+            let Data::Leased(lease) = &values.data else { continue };
             let kind = &field.column.kind;
             let is_aligned = matches!(kind, Kind::FixedArray(_) | Kind::Array(Some(_)))
                 || rows == 1 && *kind == Kind::Array(None);
@@ -89,20 +90,20 @@ impl Converter {
                 && values.stacked.is_none()
                 && lease.len() >= LEND_FROM_BYTES * rows
                 && !(0..rows).any(|row| values.is_tagged(row))
-                && let Data::Packed(lease) = std::mem::replace(&mut values.data, Data::Absent)
+                && let Data::Leased(lease) = std::mem::replace(&mut values.data, Data::Absent)
             {
                 let array = |row| match kind {
                     Kind::FixedArray(array) => (array, values.span(row)),
                     _ => (values.array_type(row).expect("it is an array"), values.span(row)),
                 };
                 let views = self.arrays.views(py, lease, (0..rows).map(array))?;
-                values.data = Data::Separate(views.into_iter().map(Pending::finished).collect());
+                values.data = Data::CallerRows(views.into_iter().map(Pending::finished).collect());
             }
         }
         Ok(())
     }
 
-    /// One row as a dict of values that overlap with no other row's.
+    /// One row as a dict. Writing to its arrays changes no other row.
     pub fn sample<'py>(
         &self,
         py: Python<'py>,
@@ -155,7 +156,7 @@ impl Converter {
         }
         self.add_packing(&collated, &mut batch)?;
         if self.adds_info {
-            // A packed row goes by its first document.
+            // A packed row has the id of its first document.
             let rows: Vec<_> = match batch.packing {
                 Some(_) => (0..batch.rows.items()).map(|item| batch.rows.first_of(item)).collect(),
                 None => (0..batch.rows.picks.len()).collect(),
@@ -207,6 +208,7 @@ impl Converter {
         }
     }
 
+    /// The tensor that is all of a column's buffer.
     fn whole<'py>(
         &self,
         py: Python<'py>,
@@ -214,8 +216,8 @@ impl Converter {
         data: Data<Pending>,
     ) -> PyResult<Bound<'py, PyAny>> {
         match data {
-            Data::Supplied(tensor) => Ok(tensor.object(py)),
-            Data::Packed(lease) => {
+            Data::CallerArray(tensor) => Ok(tensor.object(py)),
+            Data::Leased(lease) => {
                 self.to_tensor.bind(py).call1((self.arrays.view(py, array, lease)?,))
             }
             _ => unreachable!("an array has one buffer"),
@@ -237,14 +239,14 @@ impl Converter {
             value.map_err(|cause| self.undecodable(py, batch, field, row, cause))
         };
         let stored = match &values.data {
-            Data::Separate(objects) if values.is_tagged(row) => {
+            Data::CallerRows(objects) if values.is_tagged(row) => {
                 return untagged(objects[row].object(py).cast::<PyBytes>()?.as_bytes());
             }
-            Data::Packed(lease) if values.is_tagged(row) => {
+            Data::Leased(lease) if values.is_tagged(row) => {
                 return untagged(&lease[values.span(row)]);
             }
-            Data::Separate(objects) => Ok(objects[row].object(py)),
-            Data::Packed(lease) => {
+            Data::CallerRows(objects) => Ok(objects[row].object(py)),
+            Data::Leased(lease) => {
                 let bytes = &lease[values.span(row)];
                 match (&self.projection.fields[field].column.kind, values.array_type(row)) {
                     (Kind::Int, _) => {
@@ -260,7 +262,7 @@ impl Converter {
                     _ => Ok(PyBytes::new(py, bytes).into_any()),
                 }
             }
-            Data::Absent | Data::Wanted | Data::Supplied(_) => {
+            Data::Absent | Data::Unallocated | Data::CallerArray(_) => {
                 unreachable!("a batch is complete before it is converted")
             }
         };

@@ -1,40 +1,47 @@
 //! Gathers samples into one buffer per column.
+//!
+//! [`Batch::gather`] locates the values, arranges them, and writes them. Some columns go straight
+//! into memory that the caller allocates, such as a pinned tensor. Those are written later, by
+//! [`Batch::supply`] and then [`Batch::fill`].
 
+mod packing;
 mod ragged;
 mod rows;
 mod values;
 
 use std::mem::MaybeUninit;
 
-pub use ragged::{Packing, Stacked};
+pub use packing::Packing;
+pub use ragged::{Stacked, stack};
 pub use rows::Rows;
-use values::Cell;
+use values::{Cell, FieldReader, Method};
 pub use values::{Data, Values};
 
 use crate::catalog::Catalog;
+use crate::column::operation::Size;
 use crate::column::projection::Projection;
 use crate::error::{Flaw, Interrupt, Result};
 use crate::layout::schema::{ArrayType, Kind};
 use crate::layout::{self, Value};
 
 /// Byte strings of this average size go straight into the caller's objects, to be copied once.
-const SEPARATE_FROM_BYTES: usize = 4096;
+const LARGE_BYTES: usize = 4096;
 
-/// Memory that the caller supplies.
+/// A buffer that the caller has allocated.
 pub trait Target: Send + 'static {
     fn memory(&mut self) -> &mut [MaybeUninit<u8>];
 
-    /// Of one that was made for an array. It is aligned for any element.
+    /// Only for an [`Allocation::Array`]. It is aligned for any element.
     fn array_memory(&mut self) -> &mut [u8];
 }
 
-/// What a target is to hold.
-pub enum Wish<'a> {
+/// What a buffer of the caller's has to hold.
+pub enum Allocation<'a> {
     Bytes(usize),
     Array(&'a ArrayType),
 }
 
-pub type Allocate<'a, T, E> = &'a mut dyn FnMut(Wish) -> std::result::Result<T, E>;
+pub type Allocate<'a, T, E> = &'a mut dyn FnMut(Allocation) -> std::result::Result<T, E>;
 
 pub struct Batch<T> {
     pub rows: Rows,
@@ -44,7 +51,7 @@ pub struct Batch<T> {
 }
 
 impl<T: Target> Batch<T> {
-    /// Copies every column, except those that are left [`Data::Wanted`].
+    /// Writes every column, except those that are left [`Data::Unallocated`].
     pub fn gather(
         rows: Rows,
         catalog: &Catalog,
@@ -64,22 +71,27 @@ impl<T: Target> Batch<T> {
         let Self { rows, columns, .. } = &mut batch;
         let are_one_batch = rows.are_collated && rows.is_uniform(projection);
         for (values, field) in columns.iter_mut().zip(&projection.fields) {
-            let is_byte_string = matches!(field.column.kind, Kind::Bytes | Kind::Encoded);
+            let is_stored_bytes = field.operation.is_none()
+                && matches!(field.column.kind, Kind::Bytes | Kind::Encoded);
             if values.cells.is_empty() {
                 continue;
-            } else if is_byte_string && values.bytes >= SEPARATE_FROM_BYTES * values.cells.len() {
-                values.data = Data::Wanted;
+            } else if is_stored_bytes && values.bytes >= LARGE_BYTES * values.cells.len() {
+                values.data = Data::Unallocated;
                 continue;
             }
-            values.arrange(rows, catalog, projection, field)?;
+            let reader = FieldReader { rows, catalog, field, interrupt };
+            if values.has_varying_results {
+                values.make_results(reader)?;
+            }
+            values.arrange(reader, projection)?;
             values.whole = are_one_batch.then(|| values.as_one_array(&field.column.kind)).flatten();
             if rows.are_supplied && values.whole.is_some() && values.bytes > 0 {
-                values.data = Data::Wanted;
+                values.data = Data::Unallocated;
                 continue;
             }
             let mut lease = field.buffers.get().lease(values.bytes)?;
-            values.copy(rows, (catalog, field), &mut lease, interrupt)?;
-            values.data = Data::Packed(lease);
+            values.write(reader, &mut lease)?;
+            values.data = Data::Leased(lease);
         }
         if !batch.wants_targets() {
             batch.rows.check_intact(catalog)?;
@@ -87,7 +99,8 @@ impl<T: Target> Batch<T> {
         Ok(batch)
     }
 
-    /// Each loop starts the cache misses of the next, so that they overlap.
+    /// Makes a cell for every value. Each loop prefetches what the next reads, so that the cache
+    /// misses of all rows overlap.
     fn locate(
         &mut self,
         catalog: &Catalog,
@@ -119,8 +132,9 @@ impl<T: Target> Batch<T> {
                 let Value { mut span, is_tagged } = spans[selected.column].clone();
                 let (values, column) = (&mut columns[selected.field], &schema[selected.column]);
                 let field = &projection.fields[selected.field];
-                if let Kind::Array(comes_as) = field.column.kind
+                if let Kind::Array(result_dtype) = field.column.kind
                     && !is_tagged
+                    && selected.result_size != Some(Size::Varying)
                 {
                     let array = match &column.kind {
                         Kind::FixedArray(array) => array.clone(),
@@ -128,32 +142,37 @@ impl<T: Target> Batch<T> {
                     };
                     values.arrays.resize(count, None);
                     values.arrays[row] =
-                        Some(ArrayType { dtype: comes_as.unwrap_or(array.dtype), ..array });
+                        Some(ArrayType { dtype: result_dtype.unwrap_or(array.dtype), ..array });
                 }
                 if values.cells.is_empty() {
                     values.cells.resize(count, Cell::default());
                 }
-                let widening = selected.widening.filter(|_| !is_tagged);
-                let len = match (widening, &field.treatment.image) {
-                    (_, Some(_)) if is_tagged => {
-                        return Err(flawed(format!("it has no image in column {:?}", column.name)));
+                let (method, len) = match selected.result_size {
+                    None => (Method::CopyStored, span.len()),
+                    Some(_) if is_tagged => {
+                        let checked = field.operation.as_ref().map(|o| o.check_other_type(column));
+                        checked.transpose().map_err(flawed)?;
+                        (Method::CopyStored, span.len())
                     }
-                    (_, Some(operation)) => operation.bytes(),
-                    (Some((from, to)), _) => span.len() / from.bytes() * to.bytes(),
-                    (None, None) => span.len(),
+                    Some(Size::Fixed(bytes)) => (Method::Apply, bytes),
+                    Some(Size::PerElement { stored_bytes, result_bytes }) => {
+                        (Method::Apply, span.len() / stored_bytes * result_bytes)
+                    }
+                    Some(Size::Varying) => {
+                        values.has_varying_results = true;
+                        (Method::CopyResult, 0)
+                    }
                 };
                 values.cells[row] = Cell {
-                    in_shard: span.start,
-                    in_buffer: values.bytes,
+                    source_start: span.start,
+                    source_len: span.len(),
+                    start: 0,
                     len,
-                    stored_len: span.len() as u32,
-                    widening,
+                    column: selected.column as u32,
+                    method,
                     is_tagged,
-                    is_upright: selected.is_upright,
                 };
-                // Keeps the numbers after it aligned.
-                values.bytes +=
-                    if is_tagged { len.next_multiple_of(size_of::<u64>()) } else { len };
+                values.cells[row].append_to(&mut values.bytes);
             }
         }
         Ok(())
@@ -164,32 +183,38 @@ impl<T: Target> Batch<T> {
         self.columns.iter().map(|values| values.bytes).sum()
     }
 
+    /// Whether any column is [`Data::Unallocated`].
     pub fn wants_targets(&self) -> bool {
-        self.columns.iter().any(|values| matches!(values.data, Data::Wanted))
+        self.columns.iter().any(|values| matches!(values.data, Data::Unallocated))
     }
 
-    /// The size of each array that the caller supplies, or is to.
+    /// The size of each array that the caller has allocated, or has yet to.
     pub fn supplied_bytes(&self) -> impl Iterator<Item = usize> + Clone {
-        let is_supplied = |values: &&Values<T>| {
-            values.whole.is_some() && matches!(values.data, Data::Wanted | Data::Supplied(_))
+        let is_callers = |values: &&Values<T>| {
+            values.whole.is_some()
+                && matches!(values.data, Data::Unallocated | Data::CallerArray(_))
         };
-        self.columns.iter().filter(is_supplied).map(|values| values.bytes)
+        self.columns.iter().filter(is_callers).map(|values| values.bytes)
     }
 
-    /// Gives each wanted value a target. Nothing may read one before [`Batch::fill`] succeeds.
+    /// Has the caller allocate its buffers. Nothing may read one before [`Batch::fill`] succeeds.
     pub fn supply<E>(&mut self, allocate: Allocate<T, E>) -> std::result::Result<(), E> {
-        for values in self.columns.iter_mut().filter(|values| matches!(values.data, Data::Wanted)) {
+        for values in
+            self.columns.iter_mut().filter(|values| matches!(values.data, Data::Unallocated))
+        {
             values.data = match &values.whole {
-                Some(array) => Data::Supplied(allocate(Wish::Array(array))?),
+                Some(array) => Data::CallerArray(allocate(Allocation::Array(array))?),
                 None => {
-                    let targets = values.cells.iter().map(|cell| allocate(Wish::Bytes(cell.len)));
-                    Data::Separate(targets.collect::<std::result::Result<_, _>>()?)
+                    let buffers =
+                        values.cells.iter().map(|cell| allocate(Allocation::Bytes(cell.len)));
+                    Data::CallerRows(buffers.collect::<std::result::Result<_, _>>()?)
                 }
             };
         }
         Ok(())
     }
 
+    /// Writes the values that go into the caller's buffers.
     pub fn fill(
         &mut self,
         catalog: &Catalog,
@@ -199,17 +224,19 @@ impl<T: Target> Batch<T> {
         crate::sys::mapping::arm_guard();
         for (values, field) in self.columns.iter_mut().zip(&projection.fields) {
             values.data = match std::mem::replace(&mut values.data, Data::Absent) {
-                Data::Supplied(mut target) => {
-                    assert_eq!(target.array_memory().len(), values.bytes);
-                    values.copy(&self.rows, (catalog, field), target.array_memory(), interrupt)?;
-                    Data::Supplied(target)
+                Data::CallerArray(mut buffer) => {
+                    assert_eq!(buffer.array_memory().len(), values.bytes);
+                    let reader = FieldReader { rows: &self.rows, catalog, field, interrupt };
+                    values.write(reader, buffer.array_memory())?;
+                    Data::CallerArray(buffer)
                 }
                 other => other,
             };
-            let Data::Separate(targets) = &mut values.data else { continue };
-            for (row, (cell, target)) in values.cells.iter().zip(targets).enumerate() {
-                assert_eq!(target.memory().len(), cell.len);
-                let copied = self.rows.shard(row).bytes.copy_uninit(cell.in_shard, target.memory());
+            let Data::CallerRows(buffers) = &mut values.data else { continue };
+            for (row, (cell, buffer)) in values.cells.iter().zip(buffers).enumerate() {
+                assert_eq!(buffer.memory().len(), cell.len);
+                let copied =
+                    self.rows.shard(row).bytes.copy_uninit(cell.source_start, buffer.memory());
                 copied.expect("a format locates values inside the shard");
             }
         }

@@ -4,92 +4,101 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::operation::{Operation, Size};
 use crate::catalog::Catalog;
-use crate::column::image::Operation;
 use crate::error::{Error, Result};
 use crate::io::buffer::BufferPool;
 use crate::layout::Layout;
-use crate::layout::schema::{ArrayType, Column, Dtype, Kind, Schema};
+use crate::layout::schema::{Column, Dtype, Kind, Schema};
 use crate::order::Rule;
 use crate::sys::fork::PerProcess;
 
+/// By the name of the column.
+pub type Operations = FxHashMap<String, Arc<dyn Operation>>;
+
+/// What the user has asked to read.
+pub struct Request {
+    /// `None` stands for all.
+    pub columns: Option<Vec<String>>,
+    pub operations: Operations,
+    pub ragged: FxHashMap<String, Ragged>,
+    pub grouping: Option<(Rule, String)>,
+}
+
+/// How arrays that differ in their first axis make a batch.
+#[derive(Clone)]
+pub enum Ragged {
+    Pad {
+        multiple: usize,
+        /// The padding value's bytes in each type that can hold it.
+        fills: Vec<(Dtype, Vec<u8>)>,
+    },
+    Concat,
+}
+
+/// A [`Request`], matched with the stored columns.
 #[derive(Default)]
 pub struct Projection {
-    /// One for each pair of name and type that comes out.
     pub fields: Vec<Field>,
     /// For each schema, what is read of it, in the order of the output.
     pub layouts: Vec<Vec<Selected>>,
     /// How documents are grouped, and by which column's lengths.
     pub grouping: Option<(Rule, String)>,
+    /// For the `position_ids` of packed rows.
     pub positions: PerProcess<Arc<BufferPool>>,
+    slow_sizes: Vec<Size>,
 }
 
+/// A column as it comes out. Stored columns share a field if they come out with one name and type.
 pub struct Field {
-    /// With the kind that comes out.
     pub column: Column,
-    pub treatment: Treatment,
-    /// Per field, so that keeping a batch's labels does not keep its images.
+    pub operation: Option<Arc<dyn Operation>>,
+    pub ragged: Option<Ragged>,
+    /// Each field has its own, so that keeping one column of a batch keeps no other alive.
     pub buffers: PerProcess<Arc<BufferPool>>,
 }
 
-/// What the user has chosen for a column.
-#[derive(Clone, Default)]
-pub struct Treatment {
-    pub dtype: Option<Dtype>,
-    pub ragged: Option<Ragged>,
-    pub image: Option<Operation>,
-    /// The padding, in each type that can hold it.
-    pub fills: Vec<(Dtype, Vec<u8>)>,
-}
-
-/// How arrays that differ in their first axis make a batch.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ragged {
-    Pad { multiple: usize },
-    Concat,
-}
-
+/// A stored column that is read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Selected {
-    /// The column's place in its schema.
+    /// Its place in its schema.
     pub column: usize,
     pub field: usize,
-    /// The stored type and the wider one that comes out.
-    pub widening: Option<(Dtype, Dtype)>,
-    /// Whether its format turns an image as its EXIF data says.
-    pub is_upright: bool,
+    /// `None` if its field has no operation.
+    pub result_size: Option<Size>,
 }
 
 impl Projection {
-    /// Selects the columns with these names, or all of them.
-    pub fn new(
-        schemas: &[Schema],
-        names: Option<&[String]>,
-        treatments: &FxHashMap<String, Treatment>,
-        grouping: Option<(Rule, String)>,
-    ) -> Result<Self> {
+    pub fn new(schemas: &[Schema], request: Request) -> Result<Self> {
+        let Request { columns: names, operations, ragged, grouping } = request;
         let mut projection = Self { grouping, ..Self::default() };
-        let mut numbers = FxHashMap::default();
+        let mut field_numbers = FxHashMap::default();
         for schema in schemas {
-            let columns: Vec<usize> = match names {
+            let places: Vec<usize> = match &names {
                 None => (0..schema.len()).collect(),
                 Some(names) => {
                     names.iter().map(|name| find(schema, name)).collect::<Result<_>>()?
                 }
             };
             let select = |place: usize| {
-                let treatment = treatments.get(&schema[place].name).cloned().unwrap_or_default();
-                let (column, widening) = treated(&schema[place], &treatment)?;
+                let stored = &schema[place];
+                let (operation, ragged) = (operations.get(&stored.name), ragged.get(&stored.name));
+                let mut column = result_column(stored, &operations)?;
+                let result_size = operation.map(|operation| operation.result_size(stored));
+                if ragged.is_some() {
+                    column = ragged_column(column, result_size)?;
+                }
                 let key = (column.name.clone(), column.encoding.clone());
-                let field = *numbers.entry(key).or_insert_with(|| {
-                    projection.fields.push(Field { column, treatment, buffers: PerProcess::new() });
+                let field = *field_numbers.entry(key).or_insert_with(|| {
+                    let (operation, ragged) = (operation.cloned(), ragged.cloned());
+                    let field = Field { column, operation, ragged, buffers: PerProcess::new() };
+                    projection.slow_sizes.extend(result_size.filter(|_| field.is_slow()));
+                    projection.fields.push(field);
                     projection.fields.len() - 1
                 });
-                let stored = &schema[place].encoding;
-                let is_upright = stored.starts_with("image") || stored == "rgb_tensor";
-                Ok(Selected { column: place, field, widening, is_upright })
+                Ok(Selected { column: place, field, result_size })
             };
-            let layout = columns.into_iter().map(select).collect::<Result<_>>()?;
+            let layout = places.into_iter().map(select).collect::<Result<_>>()?;
             projection.layouts.push(layout);
         }
         Ok(projection)
@@ -110,8 +119,14 @@ impl Projection {
         a == b || fields(a).eq(fields(b))
     }
 
-    pub fn images(&self) -> impl Iterator<Item = &Operation> {
-        self.fields.iter().filter_map(|field| field.treatment.image.as_ref())
+    /// The size of the results of each field whose operation is slow.
+    pub fn images(&self) -> impl Iterator<Item = Size> {
+        self.slow_sizes.iter().copied()
+    }
+
+    /// Whether any field's operation is slow.
+    pub fn is_slow(&self) -> bool {
+        !self.slow_sizes.is_empty()
     }
 
     /// The length of a packed row, without and with its overlap.
@@ -121,48 +136,31 @@ impl Projection {
     }
 }
 
-/// Columns that come out alike get the same encoding, however they are stored.
-fn treated(stored: &Column, treatment: &Treatment) -> Result<(Column, Option<(Dtype, Dtype)>)> {
-    let Column { name, encoding, .. } = stored;
-    if let Some(Operation { size: [height, width], .. }) = treatment.image {
-        let family = encoding.split(':').next().unwrap_or_default();
-        if !["bytes", "jpeg", "png", "image", "rgb", "rgb_tensor"].contains(&family) {
-            let problem =
-                format_args!("column {name:?} is {encoding}, and does not hold image files");
-            return Err(Error::config(problem));
-        }
-        let array =
-            ArrayType { dtype: Dtype::U8, shape: [3, height as usize, width as usize][..].into() };
-        return Ok((Column::of(name, Kind::FixedArray(array)), None));
+impl Field {
+    pub fn is_slow(&self) -> bool {
+        self.operation.as_ref().is_some_and(|operation| operation.is_slow())
     }
-    let (mut column, from) = (stored.clone(), stored.kind.dtype());
-    let to = treatment.dtype.or(from);
-    let widening = from.zip(to).filter(|(from, to)| from != to);
-    if let Some(to) = treatment.dtype.filter(|&to| !from.is_some_and(|from| from.widens_to(to))) {
-        return Err(Error::config(format_args!(
-            "column {name:?} is {encoding}, which cannot be widened to {}",
-            to.name()
-        )));
+}
+
+/// What its operation, if it has one, makes of a column. Results of one type get one encoding.
+pub fn result_column(stored: &Column, operations: &Operations) -> Result<Column> {
+    match operations.get(&stored.name) {
+        Some(operation) => Ok(Column::of(&stored.name, operation.result_kind(stored)?)),
+        None => Ok(stored.clone()),
     }
-    column.kind = match (column.kind, to, treatment.ragged) {
-        (Kind::Array(_) | Kind::FixedArray(_), _, Some(_)) | (Kind::Array(_), ..) => {
-            Kind::Array(to)
+}
+
+/// It has no shape in its type, so that shards with arrays of different shapes share a field.
+fn ragged_column(column: Column, result_size: Option<Size>) -> Result<Column> {
+    let Column { name, encoding, kind, .. } = &column;
+    let problem = match (kind, result_size) {
+        (_, Some(Size::Fixed(_))) => "results of one size cannot be ragged",
+        (Kind::Array(_) | Kind::FixedArray(_), _) => {
+            return Ok(Column::of(name, Kind::Array(kind.dtype())));
         }
-        (_, _, Some(_)) => {
-            let problem = format_args!("column {name:?} is {encoding}: only arrays can be ragged");
-            return Err(Error::config(problem));
-        }
-        (Kind::Scalar(_), Some(dtype), _) => Kind::Scalar(dtype),
-        (Kind::FixedArray(mut array), Some(dtype), _) => {
-            array.dtype = dtype;
-            Kind::FixedArray(array)
-        }
-        (kind, ..) => kind,
+        _ => "only arrays can be ragged",
     };
-    if treatment.dtype.is_some() || treatment.ragged.is_some() {
-        column.encoding = format!("{:?}", column.kind);
-    }
-    Ok((column, widening))
+    Err(Error::config(format_args!("column {name:?} is {encoding}: {problem}")))
 }
 
 fn find(schema: &Schema, name: &str) -> Result<usize> {

@@ -2,37 +2,78 @@
 
 use bytemuck::Pod;
 
-use crate::layout::schema::Dtype;
-use crate::sys::mapping::Bytes;
+use super::operation::{Destination, Input, Operation, Size};
+use crate::error::{self, Error, Flaw};
+use crate::layout::schema::{ArrayType, Column, Dtype, Kind};
 
 /// Stored values need not be aligned, so they go through a buffer on the stack.
 const PIECE_LEN: usize = 512;
 
-/// Fills `out`, which is aligned. The types are ones that [`Dtype::widens_to`] allows.
-pub fn copy(shard: &Bytes, at: usize, dtypes: (Dtype, Dtype), out: &mut [u8]) -> Option<()> {
-    use Dtype::*;
-    let convert = match dtypes {
-        (U8, I32) => convert::<u8, i32>,
-        (I8, I32) => convert::<i8, i32>,
-        (U16, I32) => convert::<u16, i32>,
-        (I16, I32) => convert::<i16, i32>,
-        (U8, I64) => convert::<u8, i64>,
-        (I8, I64) => convert::<i8, i64>,
-        (U16, I64) => convert::<u16, i64>,
-        (I16, I64) => convert::<i16, i64>,
-        (U32, I64) => convert::<u32, i64>,
-        (I32, I64) => convert::<i32, i64>,
-        _ => return None,
-    };
-    convert(shard, at, out)
+type Convert = fn(Input, &mut Destination) -> Option<()>;
+
+pub struct Widen(pub Dtype);
+
+impl Widen {
+    /// `None` unless the wider type holds every value of the column.
+    fn converter(&self, stored: &Column) -> Option<Convert> {
+        use Dtype::*;
+        Some(match (stored.kind.dtype()?, self.0) {
+            (U8, I32) => convert::<u8, i32>,
+            (I8, I32) => convert::<i8, i32>,
+            (U16, I32) => convert::<u16, i32>,
+            (I16, I32) => convert::<i16, i32>,
+            (U8, I64) => convert::<u8, i64>,
+            (I8, I64) => convert::<i8, i64>,
+            (U16, I64) => convert::<u16, i64>,
+            (I16, I64) => convert::<i16, i64>,
+            (U32, I64) => convert::<u32, i64>,
+            (I32, I64) => convert::<i32, i64>,
+            (from, to) if from == to => copy,
+            _ => return None,
+        })
+    }
 }
 
-fn convert<A: Pod, B: Pod + From<A>>(shard: &Bytes, at: usize, out: &mut [u8]) -> Option<()> {
+impl Operation for Widen {
+    fn result_kind(&self, stored: &Column) -> error::Result<Kind> {
+        let (Column { name, encoding, kind, .. }, dtype) = (stored, self.0);
+        if self.converter(stored).is_none() {
+            return Err(Error::config(format_args!(
+                "column {name:?} is {encoding}, which cannot be widened to {}",
+                dtype.name()
+            )));
+        }
+        Ok(match kind.clone() {
+            Kind::Scalar(_) => Kind::Scalar(dtype),
+            Kind::Array(_) => Kind::Array(Some(dtype)),
+            Kind::FixedArray(array) => Kind::FixedArray(ArrayType { dtype, ..array }),
+            widest => widest,
+        })
+    }
+
+    fn result_size(&self, stored: &Column) -> Size {
+        let stored_bytes = stored.kind.dtype().expect("it holds numbers").bytes();
+        Size::PerElement { stored_bytes, result_bytes: self.0.bytes() }
+    }
+
+    fn apply(&self, input: Input, destination: &mut Destination) -> Result<(), Flaw> {
+        let convert = self.converter(input.column).expect("the column was accepted");
+        convert(input, destination).expect("a format locates values inside the shard");
+        Ok(())
+    }
+}
+
+fn copy(Input { shard, span, .. }: Input, destination: &mut Destination) -> Option<()> {
+    shard.copy(span.start, destination.next_bytes(span.len()))
+}
+
+fn convert<A: Pod, B: Pod + From<A>>(input: Input, destination: &mut Destination) -> Option<()> {
+    let out = destination.next_bytes(input.span.len() / size_of::<A>() * size_of::<B>());
     let mut buffer = [A::zeroed(); PIECE_LEN];
-    let places = (at..).step_by(size_of_val(&buffer));
-    for (piece, at) in bytemuck::cast_slice_mut::<_, B>(out).chunks_mut(PIECE_LEN).zip(places) {
+    let starts = (input.span.start..).step_by(size_of_val(&buffer));
+    for (piece, at) in bytemuck::cast_slice_mut::<_, B>(out).chunks_mut(PIECE_LEN).zip(starts) {
         let stored = &mut buffer[..piece.len()];
-        shard.copy(at, bytemuck::cast_slice_mut(stored))?;
+        input.shard.copy(at, bytemuck::cast_slice_mut(stored))?;
         piece.iter_mut().zip(stored).for_each(|(out, value)| *out = B::from(*value));
     }
     Some(())

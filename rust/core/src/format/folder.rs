@@ -26,6 +26,10 @@ impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
         if HOLDS_IMAGES { "images" } else { "files" }
     }
 
+    fn title(&self) -> &'static str {
+        if HOLDS_IMAGES { "Image folder" } else { "Folder" }
+    }
+
     fn has_file_per_sample(&self) -> bool {
         true
     }
@@ -58,8 +62,12 @@ impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
 }
 
 impl<const HOLDS_IMAGES: bool> Unindexed for Folder<HOLDS_IMAGES> {
+    fn endings(&self) -> &'static [&'static str] {
+        if HOLDS_IMAGES { &IMAGE_ENDINGS } else { &[] }
+    }
+
     fn claims(&self, name: &str) -> bool {
-        !HOLDS_IMAGES || IMAGE_ENDINGS.iter().any(|end| name.ends_with(end))
+        !HOLDS_IMAGES || self.has_ending(name)
     }
 
     fn list(&self, mut files: Vec<Found>, opening: &Opening, _: Interrupt) -> Result<Listing> {

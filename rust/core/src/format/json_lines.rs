@@ -38,6 +38,10 @@ impl Format for JsonLines {
         "jsonl"
     }
 
+    fn title(&self) -> &'static str {
+        "JSON Lines"
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
         let Task { file, part, interrupt, .. } = *task;
         let (mut objects, mut number) = (ObjectWriter::new(task.schema), part.first);
@@ -58,10 +62,13 @@ impl Format for JsonLines {
 }
 
 impl Unindexed for JsonLines {
+    fn endings(&self) -> &'static [&'static str] {
+        &[".jsonl", ".ndjson", ".json"]
+    }
+
     fn claims(&self, name: &str) -> bool {
-        let stem = Compression::stem(name);
-        [".jsonl", ".ndjson"].iter().any(|end| stem.ends_with(end))
-            || stem != name && stem.ends_with(".json")
+        // A `.json` file that is not compressed often describes other data.
+        self.has_ending(Compression::stem(name)) && !name.ends_with(".json")
     }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing> {

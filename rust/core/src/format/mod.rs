@@ -14,6 +14,7 @@ pub mod mds;
 mod parquet;
 pub mod placeholder;
 mod recognition;
+pub mod registry;
 mod splits;
 mod survey;
 mod task;
@@ -60,8 +61,13 @@ pub struct Options {
     pub is_tolerant: bool,
 }
 
+/// Each one is listed in [`registry`].
 pub trait Format: Sync {
+    /// What users pass as `format=`.
     fn name(&self) -> &'static str;
+
+    /// What `shmstream inspect` calls it.
+    fn title(&self) -> &'static str;
 
     /// Writes the readable form of a shard that has a [`Part`] other than a slice.
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()>;
@@ -89,13 +95,22 @@ pub trait Format: Sync {
 
 /// A format that is known by its files' names, and has no `index.json`.
 trait Unindexed: Format {
-    /// `name` is in lower case.
-    fn claims(&self, name: &str) -> bool;
+    /// Of the names of its files, in lower case.
+    fn endings(&self) -> &'static [&'static str];
+
+    fn has_ending(&self, name: &str) -> bool {
+        self.endings().iter().any(|ending| name.ends_with(ending))
+    }
+
+    /// Whether a name, in lower case, shows that a file holds samples of this format.
+    fn claims(&self, name: &str) -> bool {
+        self.has_ending(name)
+    }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing>;
 }
 
-/// Other people's parsers panic on some damaged files.
+/// Makes an error of a panic, which other libraries' parsers have on some damaged files.
 fn contained<T>(path: &std::path::Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     outcome.unwrap_or_else(|_| Err(Error::corrupt(path, "it does not parse")))

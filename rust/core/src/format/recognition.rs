@@ -2,17 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::folder::Folder;
 use super::json_lines::JsonLines;
-use super::parquet::Parquet;
-use super::tokens::Tokens;
-use super::webdataset::WebDataset;
+use super::registry::{self, RECOGNISED};
 use super::{Listing, Opening, Unindexed, files, refusal, splits};
 use crate::error::{Interrupt, Kind, Result};
 use crate::source::Found;
 
-const RECOGNISED: [&dyn Unindexed; 5] =
-    [&Parquet, &WebDataset, &JsonLines, &Tokens, &Folder::<true>];
 /// They describe a dataset, and hold none of it.
 const DESCRIPTIONS: [&str; 5] = [
     "dataset_dict.json",
@@ -69,16 +64,17 @@ pub fn recognise(opening: &mut Opening, interrupt: Interrupt) -> Result<Option<L
     format.list(found, opening, interrupt).map(Some)
 }
 
-fn base(file: &Found) -> String {
+/// Without its directory, in lower case.
+fn base_name(file: &Found) -> String {
     file.name.rsplit('/').next().unwrap_or_default().to_lowercase()
 }
 
 fn is_plain_json(file: &Found) -> bool {
-    base(file).ends_with(".json") && !DESCRIPTIONS.contains(&&*base(file))
+    base_name(file).ends_with(".json") && !DESCRIPTIONS.contains(&&*base_name(file))
 }
 
 fn is_data(file: &Found) -> bool {
-    is_plain_json(file) || RECOGNISED.iter().any(|format| format.claims(&base(file)))
+    is_plain_json(file) || RECOGNISED.iter().any(|format| format.claims(&base_name(file)))
 }
 
 type Filter<'a> = &'a dyn Fn(&Found) -> bool;
@@ -86,14 +82,15 @@ type Choice = (&'static dyn Unindexed, Vec<Found>);
 
 fn choose(mut found: Vec<Found>, opening: &Opening) -> Result<Option<Choice>> {
     let (options, root) = (opening.options, opening.source.root());
-    let is_claimed = |format: &dyn Unindexed, file: &Found| format.claims(&base(file));
+    let is_claimed = |format: &dyn Unindexed, file: &Found| format.claims(&base_name(file));
     if found.iter().any(|file| file.name.starts_with("_delta_log/")) {
         return Err(refusal(root, "it is a Delta table, whose files also hold deleted rows"));
     }
     if let Some(name) = &options.format {
-        let mut formats = RECOGNISED.into_iter().chain([&Folder::<false> as _]);
-        let Some(format) = formats.find(|format| format.name() == name) else { return Ok(None) };
-        // The user vouches for files that a pattern names, and for those with unusual names.
+        let Some(format) = registry::unindexed().find(|format| format.name() == name) else {
+            return Ok(None);
+        };
+        // Files that a pattern names are all taken, and so are files of which none has a usual name.
         let is_named = !options.patterns.is_empty() && !format.has_file_per_sample();
         if !is_named && found.iter().any(|file| is_claimed(format, file)) {
             found.retain(|file| is_claimed(format, file));
@@ -104,11 +101,11 @@ fn choose(mut found: Vec<Found>, opening: &Opening) -> Result<Option<Choice>> {
     let is_shard = |name: String| {
         name == "index.json" || name.starts_with("index.json.") || name.contains(".mds")
     };
-    if found.iter().map(base).any(is_shard) {
+    if found.iter().map(base_name).any(is_shard) {
         return Ok(None);
     }
     let count = |format| found.iter().filter(|file| is_claimed(format, file)).count();
-    let mut counts: Vec<_> = RECOGNISED.into_iter().map(|format| (format, count(format))).collect();
+    let mut counts: Vec<_> = RECOGNISED.iter().map(|&format| (format, count(format))).collect();
     // A few pictures beside other data belong to its documentation.
     let most = counts.iter().filter(|(f, _)| !f.has_file_per_sample()).map(|(_, n)| *n).max();
     counts.retain(|&(format, n)| n > 0 && (!format.has_file_per_sample() || Some(n) > most));
@@ -116,7 +113,7 @@ fn choose(mut found: Vec<Found>, opening: &Opening) -> Result<Option<Choice>> {
         |files: &mut dyn Iterator<Item = &Found>| files.map(|f| f.version.bytes).sum::<u64>();
     let (format, is_kept): (&dyn Unindexed, Filter) = match counts[..] {
         [(format, _)] => (format, &move |file| is_claimed(format, file)),
-        // Beside more of other files, they are about those.
+        // JSON files that are the smaller part of a directory only describe the rest.
         [] if 2 * bytes(&mut found.iter().filter(|f| is_plain_json(f)))
             <= bytes(&mut found.iter()) =>
         {

@@ -49,6 +49,10 @@ impl Format for Tokens {
         "tokens"
     }
 
+    fn title(&self) -> &'static str {
+        "Token files"
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
         let lengths = self.lengths(task)?.unwrap_or_default();
         let size = task.listing.schemas[0][0].kind.dtype().map_or(1, Dtype::bytes) as u64;
@@ -87,9 +91,14 @@ impl Format for Tokens {
 }
 
 impl Unindexed for Tokens {
+    fn endings(&self) -> &'static [&'static str] {
+        &[".npy", ".bin", ".idx"]
+    }
+
     fn claims(&self, name: &str) -> bool {
-        // LitData's chunks are not.
-        name.ends_with(".npy") || name.ends_with(".bin") && !name.starts_with("chunk-")
+        let is_litdata_chunk = name.starts_with("chunk-") && name.ends_with(".bin");
+        // An `.idx` file only describes the `.bin` file beside it.
+        self.has_ending(name) && !name.ends_with(".idx") && !is_litdata_chunk
     }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing> {

@@ -11,7 +11,7 @@ use zune_jpeg::zune_core::options::{DecoderOptions, JpegScale};
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::PIXEL_BYTES;
-use super::geometry::{Operation, Window};
+use super::geometry::{Geometry, Window};
 use crate::error::Flaw;
 use crate::io::buffer::check_room;
 
@@ -33,9 +33,16 @@ const REDUCTIONS: [(u32, JpegScale); 3] =
 /// The height and width of the pixels, of which those outside the window may be stale.
 type Decoded = Result<([u32; 2], Window), Flaw>;
 
-pub fn decode(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> Decoded {
+/// With `follows_exif`, the image is first turned as its EXIF data says.
+pub fn decode(
+    file: &[u8],
+    follows_exif: bool,
+    geometry: &Geometry,
+    key: u64,
+    pixels: &mut Vec<u8>,
+) -> Decoded {
     if file.starts_with(JPEG_START) {
-        return jpeg(file, operation, key, pixels);
+        return jpeg(file, follows_exif, geometry, key, pixels);
     }
     let reader = ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(flaw)?;
     if !reader.format().is_some_and(|format| format.reading_enabled()) {
@@ -47,8 +54,8 @@ pub fn decode(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>
     let mut decoder = reader.into_decoder().map_err(flaw)?;
     let (width, height) = decoder.dimensions();
     checked([height as usize, width as usize], decoder.color_type().bytes_per_pixel().into())?;
-    let orientation = operation.is_upright.then(|| decoder.orientation().ok()).flatten();
-    turned(DynamicImage::from_decoder(decoder).map_err(flaw)?, orientation, operation, key, pixels)
+    let orientation = follows_exif.then(|| decoder.orientation().ok()).flatten();
+    turned(DynamicImage::from_decoder(decoder).map_err(flaw)?, orientation, geometry, key, pixels)
 }
 
 fn flaw(cause: impl std::fmt::Display) -> Flaw {
@@ -85,17 +92,23 @@ fn has_whole_chunks(file: &[u8]) -> bool {
 fn turned(
     mut image: DynamicImage,
     orientation: Option<Orientation>,
-    operation: &Operation,
+    geometry: &Geometry,
     key: u64,
     pixels: &mut Vec<u8>,
 ) -> Decoded {
     orientation.inspect(|&orientation| image.apply_orientation(orientation));
     let size = [image.height(), image.width()];
     *pixels = image.into_rgba8().into_raw();
-    Ok((size, operation.window(size, key)))
+    Ok((size, geometry.window(size, key)))
 }
 
-fn jpeg(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> Decoded {
+fn jpeg(
+    file: &[u8],
+    follows_exif: bool,
+    geometry: &Geometry,
+    key: u64,
+    pixels: &mut Vec<u8>,
+) -> Decoded {
     let options = DecoderOptions::default()
         .set_max_width(usize::MAX)
         .set_max_height(usize::MAX)
@@ -114,17 +127,16 @@ fn jpeg(file: &[u8], operation: &Operation, key: u64, pixels: &mut Vec<u8>) -> D
         open(whole.set_strict_mode(true))?.decode().map_err(|_| "the file is cut short")?;
     }
     let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
-    let orientation =
-        orientation.filter(|&o| operation.is_upright && o != Orientation::NoTransforms);
+    let orientation = orientation.filter(|&o| follows_exif && o != Orientation::NoTransforms);
     let is_usual = matches!(decoder.input_colorspace(), Some(ColorSpace::YCbCr | ColorSpace::Luma));
     if orientation.is_some() || !is_usual {
         let image = RgbImage::from_raw(size[1], size[0], open(whole)?.decode().map_err(flaw)?);
-        return turned(image.ok_or("it is damaged")?.into(), orientation, operation, key, pixels);
+        return turned(image.ok_or("it is damaged")?.into(), orientation, geometry, key, pixels);
     }
 
-    let window = operation.window(size, key);
+    let window = geometry.window(size, key);
     let is_enough = |&(divisor, _): &(u32, _)| {
-        let least = operation.size.map(|len| LEAST_OVERSAMPLING * f64::from(len * divisor));
+        let least = geometry.size.map(|len| LEAST_OVERSAMPLING * f64::from(len * divisor));
         window.taken.iter().zip(least).all(|(range, least)| range.end - range.start >= least)
     };
     if let Some((divisor, scale)) = REDUCTIONS.into_iter().find(is_enough) {

@@ -7,13 +7,12 @@ use crate::order::derive;
 const CROP_TRIES: u64 = 10;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Operation {
+pub struct Geometry {
+    /// Of the result.
     pub size: [u32; 2],
     pub crop: Crop,
     /// The chance of a mirror image.
     pub flip: f64,
-    /// Whether an image is first turned as its EXIF data says. Its column decides.
-    pub is_upright: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +29,7 @@ pub enum Crop {
     },
 }
 
+/// The part of a decoded image that is resized.
 pub struct Window {
     /// The pixels that the filter may see.
     pub visible: [Range<u32>; 2],
@@ -37,16 +37,12 @@ pub struct Window {
     pub taken: [Range<f64>; 2],
 }
 
-/// From 0 up to 1.
+/// The key's random number of that `number`, from 0 up to 1.
 fn chance(key: u64, number: u64) -> f64 {
     (derive(key, number) >> 11) as f64 / (1u64 << 53) as f64
 }
 
-impl Operation {
-    pub fn bytes(&self) -> usize {
-        3 * self.size[0] as usize * self.size[1] as usize
-    }
-
+impl Geometry {
     pub(super) fn flips(&self, key: u64) -> bool {
         chance(key, 0) < self.flip
     }

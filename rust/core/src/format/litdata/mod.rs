@@ -21,6 +21,10 @@ impl Format for LitData {
         "litdata"
     }
 
+    fn title(&self) -> &'static str {
+        "LitData"
+    }
+
     fn unpacked_name(&self, info: &ShardInfo) -> Option<String> {
         packed_stem(info.raw.name).map(|stem| format!("{stem}.bin"))
     }

@@ -19,6 +19,10 @@ impl Format for Mds {
         "mds"
     }
 
+    fn title(&self) -> &'static str {
+        "MDS"
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> crate::Result<()> {
         text::rewrite(task, out)
     }

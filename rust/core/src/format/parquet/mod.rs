@@ -52,6 +52,10 @@ impl Format for Parquet {
         "parquet"
     }
 
+    fn title(&self) -> &'static str {
+        "Parquet"
+    }
+
     fn has_rows(&self) -> bool {
         true
     }
@@ -89,8 +93,8 @@ impl Format for Parquet {
 }
 
 impl Unindexed for Parquet {
-    fn claims(&self, name: &str) -> bool {
-        [".parquet", ".parq", ".pq"].iter().any(|end| name.ends_with(end))
+    fn endings(&self) -> &'static [&'static str] {
+        &[".parquet", ".parq", ".pq"]
     }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing> {

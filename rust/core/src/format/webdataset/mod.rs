@@ -47,6 +47,10 @@ impl Format for WebDataset {
         "webdataset"
     }
 
+    fn title(&self) -> &'static str {
+        "WebDataset"
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
         let Task { file, part, schema, interrupt, .. } = *task;
         let places: FxHashMap<_, _> = schema.iter().map(|column| &*column.name).zip(0..).collect();
@@ -110,8 +114,12 @@ impl Format for WebDataset {
 }
 
 impl Unindexed for WebDataset {
+    fn endings(&self) -> &'static [&'static str] {
+        &[".tar", ".tgz"]
+    }
+
     fn claims(&self, name: &str) -> bool {
-        Compression::stem(name).ends_with(".tar") || name.ends_with(".tgz")
+        self.has_ending(name) || Compression::stem(name).ends_with(".tar")
     }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing> {
