@@ -15,6 +15,7 @@ from shmstream import _native
 from shmstream._reader._lengths import found_root
 from shmstream._reader._shards import Shards
 from shmstream._storage import _index_file, _locks, _services
+from shmstream._storage._files import FORMATS
 from shmstream._storage._index_file import NAME
 from shmstream._storage._location import Url
 from shmstream._util import _arguments, _references
@@ -90,7 +91,7 @@ class _Doomed:
         reader = shards.reader
         for stream, location in enumerate(shards.locations):
             root = found_root(reader, stream, location)
-            names = {NAME} if reader.format(stream) in ("mds", "litdata") else set()
+            names = {NAME} if FORMATS[reader.format(stream)].has_index else set()
             for shard in range(reader.shard_count(stream)):
                 names.update(reader.shard_files(stream, shard))
             if found := next(filter(None, (self._find(root, name) for name in names)), None):

@@ -13,9 +13,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shmstream import _native
 from shmstream._cluster import _slurm
 from shmstream._columns import _collate
-from shmstream._columns._column_options import Ragged, Request
+from shmstream._columns._column_options import Request
 from shmstream._columns._images import ImageChoice, as_tensors
-from shmstream._columns._ragged import Pack
+from shmstream._columns._ragged import Pack, Ragged
 from shmstream._columns._tokens import TokensLoader
 from shmstream._dataset import _iterators
 from shmstream._dataset._bad_samples import BadSamples, Limit, Replacing

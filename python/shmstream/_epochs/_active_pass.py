@@ -109,8 +109,8 @@ class ActivePass:
         )
 
     def threads(self, worker: int, workers: int) -> int:
-        ranks, images = self.order.layout.ranks, self.order.selected.shards.column_options.images
-        return _cpus.threads_of(worker, workers, ranks.cpus, ranks.threads, bool(images))
+        ranks, reader = self.order.layout.ranks, self.order.selected.shards.reader
+        return _cpus.threads_of(worker, workers, ranks.cpus, ranks.threads, reader.is_slow)
 
     def resume_point(self) -> ResumePoint:
         """Where the loop is now."""

@@ -46,7 +46,7 @@ class Url:
         parent, _, name = directory.rpartition("/")
         # A web address is escaped, and the core escapes the names below one.
         plain = unquote if _arguments.scheme(self.text) in ("http", "https") else str
-        if not patterns and _files.may_be_data(name):
+        if not patterns and _native.may_be_data_file(name):
             # It may as well be a directory, as Spark writes them.
             with contextlib.suppress(AccessError, ConfigError, NotFoundError):
                 _native.Bucket((root := self._at(parent)).address()).size(plain(name))

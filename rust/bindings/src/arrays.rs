@@ -8,8 +8,8 @@ use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp}
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use shmstream_core::buffer::Lease;
-use shmstream_core::schema::{ArrayType, Dtype};
+use shmstream_core::io::buffer::Lease;
+use shmstream_core::layout::schema::{ArrayType, Dtype};
 
 /// The `base` of an array, which returns the buffer to the ring when the last view of it is gone.
 #[pyclass(frozen, module = "shmstream._native")]
@@ -137,7 +137,19 @@ impl Arrays {
     }
 }
 
-/// Someone's array of numbers in C order.
+/// `None` unless its elements are of a type that the core has, in this machine's byte order.
+pub fn type_of(array: &Bound<PyUntypedArray>) -> Option<ArrayType> {
+    let descriptor = array.dtype();
+    // NumPy's code for a kind of number is the first letter of its types' names.
+    let is_it = |dtype: &Dtype| {
+        dtype.name().as_bytes()[0] == descriptor.kind() && dtype.bytes() == descriptor.itemsize()
+    };
+    let dtype = Dtype::ALL.into_iter().find(is_it)?;
+    let is_swapped = descriptor.is_native_byteorder() == Some(false);
+    (!is_swapped).then(|| ArrayType { dtype, shape: array.shape().into() })
+}
+
+/// An array from Python, whose elements are in C order.
 pub struct Contiguous<'py> {
     array: Bound<'py, PyUntypedArray>,
     len: usize,

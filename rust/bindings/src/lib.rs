@@ -2,10 +2,13 @@
 
 #[allow(unsafe_code)]
 mod arrays;
+mod catalog;
 mod convert;
 mod encoding;
 mod errors;
 mod logging;
+mod formats;
+mod operations;
 mod order;
 mod passes;
 mod projection;
@@ -13,6 +16,7 @@ mod reader;
 mod regions;
 mod replacements;
 mod sources;
+mod stacking;
 #[allow(unsafe_code)]
 mod targets;
 mod workshop;
@@ -20,6 +24,10 @@ mod writer;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::catalog::Catalog;
+    #[pymodule_export]
+    use crate::formats::{Format, dtype_names, formats, is_image_encoding, may_be_data_file};
     #[pymodule_export]
     use crate::order::{Selection, cursors, rank_len};
     #[pymodule_export]
@@ -32,6 +40,8 @@ mod _native {
     use crate::replacements::Replacements;
     #[pymodule_export]
     use crate::sources::Bucket;
+    #[pymodule_export]
+    use crate::stacking::{packed_boundaries, stack_ragged};
     #[pymodule_export]
     use crate::workshop::Workshop;
     #[pymodule_export]

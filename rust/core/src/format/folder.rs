@@ -1,10 +1,11 @@
 //! Folders of files. Each directory at the top is a class, as in torchvision's `ImageFolder`.
 
 use super::files::is_litter;
-use super::records::{MAX_RECORD_BYTES, overhead};
-use super::{Format, Layout, Listing, Opening, Records, Task, Unindexed, placeholder, refusal};
+use super::{Format, Listing, Opening, Task, Unindexed, placeholder, refusal};
 use crate::error::{Interrupt, Result};
-use crate::schema::{Column, Kind};
+use crate::layout::records::{MAX_RECORD_BYTES, overhead};
+use crate::layout::schema::{Column, Kind};
+use crate::layout::{Layout, Records};
 use crate::source::Found;
 
 const IMAGE_ENDINGS: [&str; 9] =
@@ -23,6 +24,10 @@ impl<const HOLDS_IMAGES: bool> Folder<HOLDS_IMAGES> {
 impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
     fn name(&self) -> &'static str {
         if HOLDS_IMAGES { "images" } else { "files" }
+    }
+
+    fn title(&self) -> &'static str {
+        if HOLDS_IMAGES { "Image folder" } else { "Folder" }
     }
 
     fn has_file_per_sample(&self) -> bool {
@@ -57,14 +62,18 @@ impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
 }
 
 impl<const HOLDS_IMAGES: bool> Unindexed for Folder<HOLDS_IMAGES> {
+    fn endings(&self) -> &'static [&'static str] {
+        if HOLDS_IMAGES { &IMAGE_ENDINGS } else { &[] }
+    }
+
     fn claims(&self, name: &str) -> bool {
-        !HOLDS_IMAGES || IMAGE_ENDINGS.iter().any(|end| name.ends_with(end))
+        !HOLDS_IMAGES || self.has_ending(name)
     }
 
     fn list(&self, mut files: Vec<Found>, opening: &Opening, _: Interrupt) -> Result<Listing> {
         let path = |file: &Found| opening.source.root().join(&file.name);
         if let Some(file) = files.iter().find(|f| f.version.bytes > MAX_RECORD_BYTES as u64) {
-            return Err(refusal(&path(file), super::records::too_large()));
+            return Err(refusal(&path(file), crate::layout::records::too_large()));
         }
         let (mut listing, start) = (Listing::new(&Self), opening.prefix_len);
         listing.class_start = start;

@@ -10,12 +10,12 @@ use super::json::BYTE_ORDER_MARK;
 use super::json_values::{Fault, ObjectWriter, Sorts, each_field};
 use super::survey::Piece;
 use super::{
-    Flaw, Format, Layout, Listing, MAX_COLUMNS, Opening, Part, Records, SHARD_BYTES, Task,
-    Unindexed, placeholder, records, refusal,
+    Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, placeholder, refusal,
 };
-use crate::compression::Compression;
-use crate::error::{Error, Interrupt, Result};
-use crate::schema::Column;
+use crate::error::{Error, Flaw, Interrupt, Result};
+use crate::io::compression::Compression;
+use crate::layout::schema::Column;
+use crate::layout::{Layout, Records, records};
 use crate::source::{Found, SourceFile};
 
 const MAX_LINE_BYTES: u64 = 256 << 20;
@@ -38,6 +38,10 @@ impl Format for JsonLines {
         "jsonl"
     }
 
+    fn title(&self) -> &'static str {
+        "JSON Lines"
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
         let Task { file, part, interrupt, .. } = *task;
         let (mut objects, mut number) = (ObjectWriter::new(task.schema), part.first);
@@ -58,10 +62,13 @@ impl Format for JsonLines {
 }
 
 impl Unindexed for JsonLines {
+    fn endings(&self) -> &'static [&'static str] {
+        &[".jsonl", ".ndjson", ".json"]
+    }
+
     fn claims(&self, name: &str) -> bool {
-        let stem = Compression::stem(name);
-        [".jsonl", ".ndjson"].iter().any(|end| stem.ends_with(end))
-            || stem != name && stem.ends_with(".json")
+        // A `.json` file that is not compressed often describes other data.
+        self.has_ending(Compression::stem(name)) && !name.ends_with(".json")
     }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing> {

@@ -1,5 +1,5 @@
 //! Dataset formats. A format lists a dataset's shards. One whose files cannot be read where they
-//! lie also rewrites each shard, when it is needed, in a [`Layout`] that can.
+//! lie also rewrites each shard, when it is needed, in a [`Layout`](crate::layout::Layout) that can.
 
 mod arrow;
 mod files;
@@ -8,18 +8,15 @@ mod index;
 mod json;
 mod json_lines;
 mod json_values;
-pub mod layout;
 mod listing;
 mod litdata;
 pub mod mds;
-mod npy;
 mod parquet;
 pub mod placeholder;
 mod recognition;
-mod records;
+pub mod registry;
 mod splits;
 mod survey;
-pub mod tagged;
 mod task;
 mod tokens;
 mod webdataset;
@@ -27,20 +24,16 @@ mod webdataset;
 use std::sync::Arc;
 
 pub use index::read as read_index;
-pub use layout::Layout;
-pub use listing::{FileInfo, Listing, Part, ShardInfo};
+pub use listing::{Listing, Part, ShardInfo};
 pub use recognition::recognise;
-pub use records::Records;
 pub use survey::{Opening, Progress};
 pub use task::Task;
 
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::hash::Algorithm;
-use crate::schema::Dtype;
+use crate::io::hash::Algorithm;
+use crate::layout::Records;
+use crate::layout::schema::Dtype;
 use crate::source::{Found, Source};
-
-/// What is wrong with stored bytes. The caller adds the file and the sample.
-pub type Flaw = String;
 
 /// A file without an index is cut into shards of about this size. Checkpoints depend on it.
 const SHARD_BYTES: u64 = 32 << 20;
@@ -68,8 +61,13 @@ pub struct Options {
     pub is_tolerant: bool,
 }
 
+/// Each one is listed in [`registry`].
 pub trait Format: Sync {
+    /// What users pass as `format=`.
     fn name(&self) -> &'static str;
+
+    /// What `shmstream inspect` calls it.
+    fn title(&self) -> &'static str;
 
     /// Writes the readable form of a shard that has a [`Part`] other than a slice.
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()>;
@@ -97,13 +95,22 @@ pub trait Format: Sync {
 
 /// A format that is known by its files' names, and has no `index.json`.
 trait Unindexed: Format {
-    /// `name` is in lower case.
-    fn claims(&self, name: &str) -> bool;
+    /// Of the names of its files, in lower case.
+    fn endings(&self) -> &'static [&'static str];
+
+    fn has_ending(&self, name: &str) -> bool {
+        self.endings().iter().any(|ending| name.ends_with(ending))
+    }
+
+    /// Whether a name, in lower case, shows that a file holds samples of this format.
+    fn claims(&self, name: &str) -> bool {
+        self.has_ending(name)
+    }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing>;
 }
 
-/// Other people's parsers panic on some damaged files.
+/// Makes an error of a panic, which other libraries' parsers have on some damaged files.
 fn contained<T>(path: &std::path::Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     outcome.unwrap_or_else(|_| Err(Error::corrupt(path, "it does not parse")))

@@ -5,14 +5,15 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::records::Form;
 use super::survey::Piece;
 use super::{
-    Format, Layout, Listing, Opening, Options, Part, Records, SHARD_BYTES, Task, Unindexed, npy,
-    placeholder, records, refusal,
+    Format, Listing, Opening, Options, Part, SHARD_BYTES, Task, Unindexed, placeholder, refusal,
 };
 use crate::error::{Error, Interrupt, Kind as ErrorKind, Result};
-use crate::schema::{ArrayType, Column, Dtype, Kind};
+use crate::layout::header::npy;
+use crate::layout::records::Form;
+use crate::layout::schema::{ArrayType, Column, Dtype, Kind};
+use crate::layout::{Layout, Records, records};
 use crate::source::{Found, SourceFile};
 
 const COLUMN: &str = "tokens";
@@ -46,6 +47,10 @@ struct Survey {
 impl Format for Tokens {
     fn name(&self) -> &'static str {
         "tokens"
+    }
+
+    fn title(&self) -> &'static str {
+        "Token files"
     }
 
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
@@ -86,9 +91,14 @@ impl Format for Tokens {
 }
 
 impl Unindexed for Tokens {
+    fn endings(&self) -> &'static [&'static str] {
+        &[".npy", ".bin", ".idx"]
+    }
+
     fn claims(&self, name: &str) -> bool {
-        // LitData's chunks are not.
-        name.ends_with(".npy") || name.ends_with(".bin") && !name.starts_with("chunk-")
+        let is_litdata_chunk = name.starts_with("chunk-") && name.ends_with(".bin");
+        // An `.idx` file only describes the `.bin` file beside it.
+        self.has_ending(name) && !name.ends_with(".idx") && !is_litdata_chunk
     }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing> {

@@ -4,10 +4,10 @@ mod chunk;
 mod columns;
 mod index;
 
-pub(super) use columns::read_array_header;
 pub use index::Index;
 
-use super::{Format, Records, ShardInfo, Task};
+use super::{Format, ShardInfo, Task};
+use crate::layout::Records;
 
 pub struct LitData;
 
@@ -19,6 +19,10 @@ fn packed_stem(name: &str) -> Option<&str> {
 impl Format for LitData {
     fn name(&self) -> &'static str {
         "litdata"
+    }
+
+    fn title(&self) -> &'static str {
+        "LitData"
     }
 
     fn unpacked_name(&self, info: &ShardInfo) -> Option<String> {

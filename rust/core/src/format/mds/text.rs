@@ -2,12 +2,13 @@
 
 use memchr::memmem;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Flaw, Result};
+use crate::format::Task;
 use crate::format::json_values::ObjectWriter;
-use crate::format::records::Form;
-use crate::format::tagged::Token;
-use crate::format::{Flaw, Records, Task};
-use crate::schema::{Column, Kind};
+use crate::layout::Records;
+use crate::layout::records::Form;
+use crate::layout::schema::{Column, Kind};
+use crate::layout::tagged::Token;
 
 pub fn column(name: &str, encoding: &str) -> std::result::Result<Column, Flaw> {
     let kind = match encoding {

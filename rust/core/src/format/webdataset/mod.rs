@@ -9,17 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use self::members::{Member, check_end, each_member, not_a_tar};
 use super::json::BYTE_ORDER_MARK;
-use super::layout::Framing;
-use super::records::{Form, MAX_RECORD_BYTES, overhead, too_large};
 use super::survey::Piece;
-use super::tagged::Token;
 use super::{
-    Flaw, Format, Layout, Listing, MAX_COLUMNS, Opening, Part, Records, SHARD_BYTES, Task,
-    Unindexed, json_values, npy, refusal,
+    Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, json_values, refusal,
 };
-use crate::compression::Compression;
-use crate::error::{Error, Interrupt, Result};
-use crate::schema::{Column, Kind};
+use crate::error::{Error, Flaw, Interrupt, Result};
+use crate::io::compression::Compression;
+use crate::layout::header::npy;
+use crate::layout::records::{Form, MAX_RECORD_BYTES, overhead, too_large};
+use crate::layout::schema::{Column, Framing, Kind};
+use crate::layout::tagged::Token;
+use crate::layout::{Layout, Records};
 use crate::source::{Found, SourceFile};
 
 const BUFFER_BYTES: usize = 1 << 15;
@@ -45,6 +45,10 @@ struct Cut {
 impl Format for WebDataset {
     fn name(&self) -> &'static str {
         "webdataset"
+    }
+
+    fn title(&self) -> &'static str {
+        "WebDataset"
     }
 
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
@@ -110,8 +114,12 @@ impl Format for WebDataset {
 }
 
 impl Unindexed for WebDataset {
+    fn endings(&self) -> &'static [&'static str] {
+        &[".tar", ".tgz"]
+    }
+
     fn claims(&self, name: &str) -> bool {
-        Compression::stem(name).ends_with(".tar") || name.ends_with(".tgz")
+        self.has_ending(name) || Compression::stem(name).ends_with(".tar")
     }
 
     fn list(&self, files: Vec<Found>, opening: &Opening, interrupt: Interrupt) -> Result<Listing> {
