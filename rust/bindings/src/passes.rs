@@ -64,7 +64,7 @@ impl Tally {
     }
 }
 
-/// It outlives its pass.
+/// Where a pass's time has gone. It outlives the pass.
 #[pyclass(frozen, module = "shmstream._native")]
 pub struct Meter(Arc<meter::Meter>);
 
@@ -85,8 +85,10 @@ pub struct Pass {
     empty: Option<Py<PyAny>>,
     meter: Arc<meter::Meter>,
     progress: Owned<Mutex<Progress>>,
+    /// Why the rest of the pass must raise, if it must.
     refusal: OnceLock<String>,
     timeout: OnceLock<Duration>,
+    /// Counts the samples that are handed over, with what to call when its count is due.
     follower: OnceLock<(Py<Tally>, Py<PyAny>)>,
 }
 

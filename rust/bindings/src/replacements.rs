@@ -30,14 +30,14 @@ impl Replacements {
     /// The number and the ids of the batch that holds this process's sample `at`.
     fn batch(&self, at: u64) -> (u64, Vec<u64>) {
         let size = self.own_share.batch_size;
-        let number = self.own_share.place_in_rank(at) / size;
+        let number = self.own_share.index_in_rank(at) / size;
         let picks = self.of_rank.picks(number * size..(number + 1) * size);
         (number, picks.into_iter().map(|pick| self.catalog.id_of(pick)).collect())
     }
 
     /// An id for the place of sample `at`, from the stream that comes `streams_on` after its own.
     fn candidate(&self, at: u64, streams_on: usize, attempt: u64) -> Option<u64> {
-        let pick = self.of_rank.replacement(self.own_share.place_in_rank(at), streams_on, attempt);
+        let pick = self.of_rank.replacement(self.own_share.index_in_rank(at), streams_on, attempt);
         pick.map(|pick| self.catalog.id_of(pick))
     }
 }

@@ -1,4 +1,4 @@
-//! Places that hold datasets, as `shmstream._storage._location` describes them.
+//! The sources of datasets, as `shmstream._storage._location` describes them.
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -74,8 +74,8 @@ impl ShardBuilder {
         self.builder.as_ref().map_or(0, mds::ShardBuilder::bytes)
     }
 
-    /// Says whether there was room. What a value raises goes to `name_sample`, after its column's name.
-    fn push(&mut self, sample: &Bound<PyAny>, name_sample: &Bound<PyAny>) -> PyResult<bool> {
+    /// Says whether there was room. What a value raises goes to `blame`, after its column's name.
+    fn push(&mut self, sample: &Bound<PyAny>, blame: &Bound<PyAny>) -> PyResult<bool> {
         let (py, builder) = (sample.py(), self.builder.as_mut().ok_or_else(already_stored)?);
         let mut values = SmallVec::<[_; 8]>::new();
         for (column, (name, encode)) in builder.schema().iter().zip(&self.columns) {
@@ -85,7 +85,7 @@ impl ShardBuilder {
             {
                 Ok(value) => values.push(value),
                 Err(error) if error.is_instance_of::<PyException>(py) => {
-                    return Err(PyErr::from_value(name_sample.call1((name, error))?));
+                    return Err(PyErr::from_value(blame.call1((name, error))?));
                 }
                 Err(error) => return Err(error),
             }

@@ -1,4 +1,4 @@
-//! Where one stream is stored, and the guard against reading two versions of it.
+//! Finds one stream's files, and makes sure that a dataset never reads two versions of them.
 
 use std::io::Read;
 use std::path::PathBuf;
@@ -7,20 +7,18 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::index::{INDEX_NAME, find_index, nothing_in, read_index};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::{self, Listing, Opening, Options, Progress, ShardInfo};
 use crate::parallel;
-use crate::source::{Directory, FileInfo, Source, SourceFile, Version};
-use crate::storage::cache::{self, Cache, Name, Root};
-use crate::storage::pool::Outcome;
+use crate::source::{Directory, Source, SourceFile, Version};
+use crate::storage::cache::{Cache, Root};
 use crate::storage::region::roots;
 use crate::sys::fork::PerProcess;
 use crate::sys::{SECOND, locked, nonce, now};
 
-const MAX_INDEX_BYTES: u64 = 2 << 30;
-/// A file server stamps files by its own clock, which it does not tell.
+/// A file server dates files by its own clock, which it does not tell.
 const CLOCK_MARGIN: i64 = 60 * SECOND;
-const INDEX_NAME: &str = "index.json";
 const SHARDS_AT_ONCE: usize = 1024;
 
 /// What the user says of a stream.
@@ -29,7 +27,7 @@ pub struct StreamSpec {
     /// The directory to keep the cache in, and the split's directory there. Without the second, a
     /// mounted source is copied only if it would be copied to the usual cache.
     pub local: Option<(PathBuf, Option<PathBuf>)>,
-    /// From the process that built the dataset.
+    /// For a copy of a dataset, such as a worker's: the version that the original was built on.
     pub built_on: Option<StreamVersion>,
     pub options: Options,
 }
@@ -37,12 +35,13 @@ pub struct StreamSpec {
 /// Which version of a stream a dataset was built on.
 #[derive(Clone, Copy)]
 pub struct StreamVersion {
-    /// It also covers the write tags of the files that were noted.
+    /// It also covers the write tags of the local files that have no hash.
     pub index_hash: u64,
     pub index_write_tag: u64,
     pub index_modified: i64,
-    /// By the source's clock.
+    /// When the dataset was built, by the source's clock.
     pub built: i64,
+    /// Random. It keeps other datasets from using cached files whose version is not certain.
     pub nonce: u64,
 }
 
@@ -50,12 +49,13 @@ pub struct StreamVersion {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Caching {
     Never,
-    /// As far as there is room.
+    /// As far as there is room. This is for a source on a network file system.
     Preferred,
     Always,
 }
 
 impl StreamSpec {
+    /// Whether the stream goes through the cache, and the cache's directory if so.
     pub fn caching(&self) -> Result<(Caching, Option<Root>)> {
         let chosen = self.local.as_ref().map(|(root, _)| &**root);
         if !self.source.is_mounted() || matches!(self.local, Some((_, Some(_)))) {
@@ -78,7 +78,7 @@ pub struct StreamFiles {
     pub source: Arc<dyn Source>,
     pub caching: Caching,
     /// Where the user may have put a copy of the shards.
-    pub mirror: Option<Arc<dyn Source>>,
+    pub own_copies: Option<Arc<dyn Source>>,
     pub built_on: StreamVersion,
     /// Whether an uncompressed shard is hashed before its first use. A compressed one always is.
     pub hashes_raw_files: bool,
@@ -86,11 +86,11 @@ pub struct StreamFiles {
     pub is_on_network: bool,
     opened: i64,
     index: Option<SourceFile>,
-    /// Without an index, of the files' names and versions.
+    /// The hash of the index, or without one of the files' names and versions.
     index_hash: u64,
-    /// On a local disk, the file of each shard that has no hash, when the stream was opened.
-    noted: Vec<Option<LastWrite>>,
-    /// Of the other guarded shards, when this process first saw each.
+    /// For each shard on a local disk that has no hash, as it was when the stream was opened.
+    last_writes: Vec<Option<LastWrite>>,
+    /// For the shards that need a time check, as they were when this process first saw each.
     write_tags: PerProcess<Mutex<FxHashMap<usize, u64>>>,
 }
 
@@ -109,13 +109,13 @@ impl LastWrite {
 
 impl StreamFiles {
     pub fn open(
-        place: &StreamSpec,
+        spec: &StreamSpec,
         caching: Caching,
         cache: Option<&Cache>,
         progress: &Progress,
         interrupt: Interrupt,
     ) -> Result<(Self, Listing)> {
-        let StreamSpec { source, local, built_on, options } = place;
+        let StreamSpec { source, local, built_on, options } = spec;
         let nonce = built_on.map_or_else(nonce, |built_on| built_on.nonce);
         let (root, opened) = (local.as_ref().map(|(root, _)| &**root), now());
         let mut opening = Opening {
@@ -140,7 +140,7 @@ impl StreamFiles {
             missing => {
                 let listing = format::recognise(&mut opening, interrupt)?;
                 let listing =
-                    listing.ok_or_else(|| nothing_in(place, missing.and_then(Result::err)))?;
+                    listing.ok_or_else(|| nothing_in(spec, missing.and_then(Result::err)))?;
                 let hash = listing.files_hash();
                 (listing, None, hash)
             }
@@ -148,31 +148,31 @@ impl StreamFiles {
         let version = index.as_ref().map(|index| &index.version);
         let (source, hashes_raw_files) = (opening.source, options.hash.is_some());
         let is_on_network = source.is_mounted() && roots::is_network(source.root());
-        let noted = match source.is_mounted() && !is_on_network && listing.lacks_hashes {
-            true => note_files(&source, &listing, interrupt)?,
+        let last_writes = match source.is_mounted() && !is_on_network && listing.lacks_hashes {
+            true => find_last_writes(&source, &listing, interrupt)?,
             false => Vec::new(),
         };
         let built_on = built_on.unwrap_or_else(|| StreamVersion {
-            index_hash: hash_with(index_hash, &noted),
+            index_hash: hash_with(index_hash, &last_writes),
             index_write_tag: version.map_or(0, |version| version.write_tag),
             index_modified: version.map_or(0, |version| version.modified),
             built: version.map_or(0, |version| version.seen.max(version.modified)),
             nonce,
         });
-        let mirror = local.as_ref().and_then(|(_, path)| path.clone());
-        let mirror = mirror.map(|path| Arc::new(Directory(path)) as _);
+        let own_copies = local.as_ref().and_then(|(_, path)| path.clone());
+        let own_copies = own_copies.map(|path| Arc::new(Directory(path)) as _);
         let write_tags = PerProcess::new();
         let files = Self {
             source,
             caching,
-            mirror,
+            own_copies,
             built_on,
             hashes_raw_files,
             is_on_network,
             opened,
             index,
             index_hash,
-            noted,
+            last_writes,
             write_tags,
         };
         Ok((files, listing))
@@ -181,12 +181,12 @@ impl StreamFiles {
     /// Checks that the index is still the one that the dataset was built on. Files without one are
     /// checked as they are read.
     pub fn check_unchanged(&self, lacks_hashes: bool, interrupt: Interrupt) -> Result<()> {
-        if hash_with(self.index_hash, &self.noted) != self.built_on.index_hash {
+        if hash_with(self.index_hash, &self.last_writes) != self.built_on.index_hash {
             return Err(Error::changed(self.source.root()));
         }
         let Some(first) = &self.index else { return Ok(()) };
         let index = find_index(&self.source, &first.name, interrupt)?;
-        if lacks_hashes && self.is_guarded() {
+        if lacks_hashes && self.needs_time_check() {
             self.check_not_rewritten(&index)?;
         }
         let is_same = index.version.tag == first.version.tag && !first.version.is_vague
@@ -208,35 +208,36 @@ impl StreamFiles {
             || self.has_another_index()
     }
 
-    /// Whether a shard without a hash is judged by its time and by the index's.
-    fn is_guarded(&self) -> bool {
+    /// Whether a shard without a hash is checked by its time of change, and by that of the index.
+    fn needs_time_check(&self) -> bool {
         self.index.is_some() && (self.caching != Caching::Never || self.is_on_network)
     }
 
-    /// Looks up the shards at these places of the listing together. One whose content no hash will
-    /// vouch for must be as it was when the dataset was built.
+    /// Looks up the files of these shards of the listing together. Unless the caller `will_hash` a
+    /// shard and the index has its hash, the file must be as it was when the dataset was built.
     pub fn find_all(
         &self,
-        places: &[usize],
+        indices: &[usize],
         listing: &Listing,
         will_hash: bool,
         interrupt: Interrupt,
     ) -> Vec<Result<ShardFile>> {
-        let shards = Vec::from_iter(places.iter().map(|&place| (place, listing.shard(place))));
-        let is_guarded =
-            |info: &ShardInfo| self.is_guarded() && !(will_hash && info.stored().hash.is_some());
+        let shards = Vec::from_iter(indices.iter().map(|&at| (at, listing.shard(at))));
+        let needs_time_check = |info: &ShardInfo| {
+            self.needs_time_check() && !(will_hash && info.stored().hash.is_some())
+        };
         let mut names: Vec<_> = shards.iter().map(|(_, info)| info.stored().name).collect();
-        names.extend(shards.iter().any(|(_, info)| is_guarded(info)).then_some(INDEX_NAME));
+        names.extend(shards.iter().any(|(_, info)| needs_time_check(info)).then_some(INDEX_NAME));
         let mut files = SourceFile::find_all(&self.source, &names, interrupt);
         let index = files.drain(shards.len()..).next();
         let index = index.map_or(Ok(()), |index| self.check_not_rewritten(&index?));
-        let check = |(file, (place, info)): (Result<SourceFile>, (usize, ShardInfo))| {
-            if is_guarded(&info) {
+        let check = |(file, (at, info)): (Result<SourceFile>, (usize, ShardInfo))| {
+            if needs_time_check(&info) {
                 index.clone()?;
             }
             let (file, is_compressed) = match file {
-                // The peers' readers keep only the decompressed file. Beside the original it may
-                // be stale.
+                // MosaicML's and LitData's readers keep only the decompressed file. It is used only
+                // if the original is gone, because beside that it may be stale.
                 Err(error) if error.kind == Kind::NotFound => {
                     let name = listing.format.unpacked_name(&info).ok_or(error.clone())?;
                     let raw = SourceFile::find(&self.source, &name, interrupt);
@@ -247,12 +248,12 @@ impl StreamFiles {
                 }
                 file => (file?, info.compressed.is_some()),
             };
-            if let Some(&Some(noted)) = self.noted.get(place)
-                && noted != LastWrite::of(&file.version)
+            if let Some(&Some(last_write)) = self.last_writes.get(at)
+                && last_write != LastWrite::of(&file.version)
             {
                 return Err(Error::changed(&file.path));
-            } else if is_guarded(&info) {
-                self.check_as_built(place, &file)?;
+            } else if needs_time_check(&info) {
+                self.check_not_newer(at, &file)?;
             }
             format::placeholder::check_shard(&file, &info, interrupt)?;
             let file = match info.part {
@@ -275,9 +276,9 @@ impl StreamFiles {
         }
     }
 
-    fn check_as_built(&self, place: usize, file: &SourceFile) -> Result<()> {
+    fn check_not_newer(&self, at: usize, file: &SourceFile) -> Result<()> {
         let Version { write_tag, modified, seen, .. } = file.version;
-        let first = *locked(self.write_tags.get()).entry(place).or_insert(write_tag);
+        let first = *locked(self.write_tags.get()).entry(at).or_insert(write_tag);
         // A time in the future comes from a wrong clock, and says nothing.
         let built =
             self.built_on.built.saturating_add(i64::from(self.source.is_mounted()) * CLOCK_MARGIN);
@@ -289,82 +290,28 @@ impl StreamFiles {
 }
 
 /// A file that is missing is left out, and fails when it is needed.
-fn note_files(
+fn find_last_writes(
     source: &Arc<dyn Source>,
     listing: &Listing,
     interrupt: Interrupt,
 ) -> Result<Vec<Option<LastWrite>>> {
     let find = |name: &str| source.find(&[name], &|| false).remove(0).ok();
-    let note = |place| {
-        let info = Some(listing.shard(place)).filter(|info| info.stored().hash.is_none())?;
+    let note = |at| {
+        let info = Some(listing.shard(at)).filter(|info| info.stored().hash.is_none())?;
         let unpacked = || find(&listing.format.unpacked_name(&info)?);
         find(info.stored().name).or_else(unpacked).as_ref().map(LastWrite::of)
     };
-    let places = Vec::from_iter(0..listing.shard_count());
-    let groups = Vec::from_iter(places.chunks(SHARDS_AT_ONCE));
-    let noted = parallel::map(&groups, parallel::REQUESTS, interrupt, |group, _| {
+    let indices = Vec::from_iter(0..listing.shard_count());
+    let groups = Vec::from_iter(indices.chunks(SHARDS_AT_ONCE));
+    let last_writes = parallel::map(&groups, parallel::REQUESTS, interrupt, |group, _| {
         Ok(Vec::from_iter(group.iter().copied().map(note)))
     })?;
-    Ok(noted.concat())
+    Ok(last_writes.concat())
 }
 
-/// Without the inodes, so that a copy of the dataset can open a copy of the files that kept their times.
-fn hash_with(index_hash: u64, noted: &[Option<LastWrite>]) -> u64 {
+/// It leaves out the inodes, so that a dataset can be moved with a copy of its files that keeps
+/// their times.
+fn hash_with(index_hash: u64, last_writes: &[Option<LastWrite>]) -> u64 {
     let add = |hash, file: &LastWrite| xxh3_64(bytemuck::bytes_of(&[hash, file.write_tag]));
-    noted.iter().flatten().fold(index_hash, add)
-}
-
-fn nothing_in(place: &StreamSpec, missing_index: Option<Error>) -> Error {
-    let StreamSpec { source, options, .. } = place;
-    let path = options.patterns.first().map_or(source.root().into(), |p| source.root().join(p));
-    let problem = match &options.format {
-        Some(format) => format!("there are no {format} files in {}", path.display()),
-        None => format!(
-            "there are no Parquet, tar, JSON Lines, token or image files in {}: for files with \
-             other names, pass format=",
-            path.display()
-        ),
-    };
-    let problem = missing_index.map_or(problem.clone(), |error| format!("{error}, and {problem}"));
-    Error::new(Kind::NotFound, problem)
-}
-
-fn find_index(source: &Arc<dyn Source>, name: &str, interrupt: Interrupt) -> Result<SourceFile> {
-    let index = SourceFile::find(source, name, interrupt)?;
-    if index.version.bytes > MAX_INDEX_BYTES {
-        let path = index.path.display();
-        return Err(Error::config(format_args!("{path} is above the limit of 2 GiB for an index")));
-    }
-    Ok(index)
-}
-
-/// Through the cache if it has room, so that a node downloads the index once.
-fn read_index<T>(
-    index: &SourceFile,
-    cache: Option<&Cache>,
-    interrupt: Interrupt,
-    parse: impl Fn(&mut dyn Read) -> Result<T>,
-) -> Result<(T, u64)> {
-    let name = Name { place: index.source.identity(), key: index.identity() };
-    let bytes = index.version.bytes;
-    let info = FileInfo { name: &index.name, bytes, hash: None };
-    while let Some(cache) = cache.filter(|_| bytes > 0) {
-        let copy = cache.open_or_fill(name, bytes, None, interrupt, |interrupt, sink| {
-            index.decode(info, None, bytes, interrupt, sink)
-        });
-        match copy? {
-            Outcome::Got(copy) => match index.read_hashing_from(&mut copy.reader(), &parse) {
-                Ok(parsed) if copy.is_intact() => return Ok(parsed),
-                // It may have been damaged on its way, and must not stay.
-                _ => {
-                    cache.discard(name);
-                    break;
-                }
-            },
-            Outcome::Later => std::thread::sleep(cache::POLL),
-            Outcome::NoRoom => break,
-        }
-        Error::check(interrupt)?;
-    }
-    index.read_hashing(interrupt, parse)
+    last_writes.iter().flatten().fold(index_hash, add)
 }

@@ -21,7 +21,7 @@ pub enum Layout {
     /// A *table*, `u32 n | u32 offsets[n + 1]`, and later the samples. A sample is a `u32` length
     /// for each column of variable size, then every value.
     Mds,
-    /// Likewise, but with a length for every column.
+    /// Like `Mds`, but with a length for every column.
     Chunk,
     /// Values of one column and one size, and nothing else.
     Rows,
@@ -57,7 +57,7 @@ impl Layout {
         Ok(())
     }
 
-    /// Starts loading what [`Layout::record`] will read.
+    /// Asks the CPU to fetch what [`Layout::record`] will read.
     #[inline]
     pub fn prefetch(self, shard: &Bytes, samples: u32, index: u32) {
         match self {

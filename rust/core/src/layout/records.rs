@@ -16,7 +16,7 @@ use crate::sys::mapping::Bytes;
 pub const MAX_RECORD_BYTES: usize = 1 << 30;
 const END_BYTES: usize = size_of::<u64>();
 const SLOT_BYTES: usize = 2 * WORD;
-/// In a length. With no bytes, such a value is null.
+/// The bit of a length that marks a tagged value. With no bytes, such a value is null.
 const TAGGED: u32 = 1 << 31;
 const FLAWED: u32 = u32::MAX;
 const MAX_MESSAGE_BYTES: usize = 1024;
@@ -34,7 +34,7 @@ pub struct Records<'a> {
     sink: Sink<'a>,
     columns: usize,
     buffer: Vec<u8>,
-    /// Of the open record, in the buffer.
+    /// Where the open record starts in the buffer.
     start: usize,
     flushed: usize,
     ends: Vec<usize>,
@@ -45,12 +45,12 @@ impl<'a> Records<'a> {
         Self { sink, columns, buffer: Vec::new(), start: 0, flushed: 0, ends: Vec::new() }
     }
 
-    /// For a shard in another layout.
+    /// Passes bytes on as they are, for a shard in another layout.
     pub(crate) fn raw(&mut self, bytes: &[u8]) -> Result<()> {
         bytes.chunks(8 * FLUSH_BYTES).try_for_each(&mut self.sink)
     }
 
-    /// Likewise, with all of a file's `content`. Returns the number of bytes.
+    /// Passes on all of a file's `content` as it is. Returns the number of bytes.
     pub(crate) fn pour(&mut self, file: &SourceFile, content: &mut dyn Read) -> Result<u64> {
         let (mut piece, mut total) = (vec![0; FLUSH_BYTES], 0);
         loop {
@@ -95,7 +95,7 @@ impl<'a> Records<'a> {
         MAX_RECORD_BYTES.saturating_sub(self.buffer.len() - self.start)
     }
 
-    /// Of the records that have been closed.
+    /// How many records have been closed.
     pub(crate) fn count(&self) -> usize {
         self.ends.len()
     }
@@ -150,7 +150,7 @@ fn end_of(shard: &Bytes, samples: u32, index: u32) -> Option<usize> {
     shard.array(end_at(shard, samples, index)).map(|end| u64::from_le_bytes(end) as usize)
 }
 
-/// Of the table, going by its last entry.
+/// Where the table ends, going by its last entry.
 pub(super) fn end(shard: &Bytes, samples: u32) -> usize {
     let last = end_of(shard, samples, samples - 1).unwrap_or(0);
     last.saturating_add(samples as usize * END_BYTES)

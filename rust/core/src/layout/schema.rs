@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-/// NumPy 1's limit.
+/// The most axes that an array has in NumPy 1.
 pub const MAX_DIMENSIONS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,7 +107,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Of every value.
+    /// The element type that every value has, if there is one.
     pub fn dtype(&self) -> Option<Dtype> {
         match self {
             Self::Int => Some(Dtype::I64),

@@ -2,7 +2,7 @@
 //!
 //! A value is a series of tokens, each a byte and its payload. No bytes at all are a null.
 
-/// Of lists, objects and structs in a record.
+/// How deep lists, objects and structs may be nested in a record.
 pub const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -70,34 +70,34 @@ pub(super) struct Cycle {
     /// The stream's shards in this cycle's sequence, and where each starts in it.
     shards: Vec<u32>,
     starts: Vec<u64>,
-    /// For each of the stream's shards, its place in `shards`.
-    places: Vec<u32>,
+    /// For each of the stream's shards, its index in `shards`.
+    indices: Vec<u32>,
     lanes: Vec<Lane>,
     /// `None` leaves the windows unshuffled.
     key: Option<u64>,
 }
 
-/// A stretch of the sequence, in windows of `window_len`. The first window is longer by `phase`,
+/// A run of the sequence, in windows of `window_len`. The first window is longer by `stagger`,
 /// so that lanes move on to new shards at different times, and the last takes the remainder.
 struct Lane {
     start: u64,
     len: u64,
-    phase: u64,
+    stagger: u64,
     window_len: u64,
     windows: u64,
 }
 
 impl Lane {
-    fn new(start: u64, len: u64, phase: u64, least_window_len: u64) -> Self {
-        let evenly_cut = len.saturating_sub(phase);
+    fn new(start: u64, len: u64, stagger: u64, least_window_len: u64) -> Self {
+        let evenly_cut = len.saturating_sub(stagger);
         let windows = (evenly_cut / least_window_len).max(1);
-        Self { start, len, phase, window_len: (evenly_cut / windows).max(1), windows }
+        Self { start, len, stagger, window_len: (evenly_cut / windows).max(1), windows }
     }
 
     #[inline]
     fn window_at(&self, offset: u64) -> Range<u64> {
-        let window = (offset.saturating_sub(self.phase) / self.window_len).min(self.windows - 1);
-        let boundary = |window| self.phase + window * self.window_len;
+        let window = (offset.saturating_sub(self.stagger) / self.window_len).min(self.windows - 1);
+        let boundary = |window| self.stagger + window * self.window_len;
         let start = if window == 0 { 0 } else { boundary(window) };
         start..if window + 1 == self.windows { self.len } else { boundary(window + 1) }
     }
@@ -107,11 +107,11 @@ impl Cycle {
     pub fn new(selection: Arc<Selection>, shape: Shape, key: Option<u64>) -> Self {
         let count = selection.shards();
         let shard_key = key.map(|key| derive(key, u64::MAX - 1));
-        let shard_at = |place| shard_key.map_or(place, |key| permute(key, count as u64, place));
-        let shards: Vec<_> = (0..count as u64).map(|place| shard_at(place) as u32).collect();
-        let (mut places, mut starts, mut len) = (vec![0; count], Vec::with_capacity(count + 1), 0);
-        for (&shard, place) in shards.iter().zip(0..) {
-            places[shard as usize] = place;
+        let shard_at = |index| shard_key.map_or(index, |key| permute(key, count as u64, index));
+        let shards: Vec<_> = (0..count as u64).map(|index| shard_at(index) as u32).collect();
+        let (mut indices, mut starts, mut len) = (vec![0; count], Vec::with_capacity(count + 1), 0);
+        for (&shard, index) in shards.iter().zip(0..) {
+            indices[shard as usize] = index;
             starts.push(len);
             len += selection.size_of(shard as usize);
         }
@@ -120,10 +120,10 @@ impl Cycle {
         let (lanes, window_len) = (shape.lanes, shape.window_len.min(len).max(1));
         let lanes = (0..lanes).map(|lane| {
             let start = |lane: u64| lane * (len / lanes) + lane.min(len % lanes);
-            let phase = (u128::from(window_len) * u128::from(lane) / u128::from(lanes)) as u64;
-            Lane::new(start(lane), start(lane + 1) - start(lane), phase, window_len)
+            let stagger = (u128::from(window_len) * u128::from(lane) / u128::from(lanes)) as u64;
+            Lane::new(start(lane), start(lane + 1) - start(lane), stagger, window_len)
         });
-        Self { selection, shards, starts, places, lanes: lanes.collect(), key }
+        Self { selection, shards, starts, indices, lanes: lanes.collect(), key }
     }
 
     /// The sample that the cycle gives as its draw number `draw`.
@@ -135,8 +135,8 @@ impl Cycle {
         let Range { start, end } = lane.window_at(offset);
         offset = start + permute(derive(key, lane.start + start), end - start, offset - start);
         let position = lane.start + offset;
-        let place = self.starts.partition_point(|&start| start <= position) - 1;
-        self.selection.pick_in(self.shards[place] as usize, position - self.starts[place])
+        let index = self.starts.partition_point(|&start| start <= position) - 1;
+        self.selection.pick_in(self.shards[index] as usize, position - self.starts[index])
     }
 
     /// The most samples that the shards of a lane's window hold, on average over the lanes.
@@ -173,8 +173,8 @@ impl Cycle {
         if self.key.is_none() && self.selection.sequence.is_some() {
             return true;
         }
-        let place = self.places[shard] as usize;
-        let (start, end) = (self.starts[place], self.starts[place + 1]);
+        let index = self.indices[shard] as usize;
+        let (start, end) = (self.starts[index], self.starts[index + 1]);
         let first_lane = self.lanes.partition_point(|lane| lane.start + lane.len <= start);
         let lanes = self.lanes.iter().zip(0..).skip(first_lane);
         lanes.take_while(|(lane, _)| lane.start < end).any(|(lane, number)| {

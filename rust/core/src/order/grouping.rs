@@ -40,7 +40,7 @@ pub struct Grouping {
 }
 
 /// A block's documents in one cycle's sequence.
-pub(super) struct Layout {
+pub(super) struct BlockOrder {
     /// Each with its length.
     documents: Vec<(Pick, u32)>,
     /// The document that each group begins with, and the token there that a row begins with.
@@ -50,7 +50,7 @@ pub(super) struct Layout {
 /// A group, and what it takes to list its documents.
 pub(super) struct Group<'a> {
     pub grouping: &'a Grouping,
-    pub layout: Arc<Layout>,
+    pub block_order: Arc<BlockOrder>,
     pub index: usize,
 }
 
@@ -155,7 +155,8 @@ impl Grouping {
         self.lengths[start as usize + pick.index as usize]
     }
 
-    /// Among the block's documents, longest first. One that is above the budget goes alone.
+    /// Where each batch ends among the block's documents, which are sorted longest first. A
+    /// document that is above the budget is a batch of its own.
     fn batch_ends(&self, block: &[u32]) -> Vec<u64> {
         let Rule::Budget { max_tokens, multiple } = self.rule else { return Vec::new() };
         let mut counts = rustc_hash::FxHashMap::<u64, u64>::default();
@@ -174,8 +175,8 @@ impl Grouping {
         ends
     }
 
-    /// `None` keeps the stored order.
-    pub(super) fn lay_out(&self, block: usize, key: Option<u64>) -> Layout {
+    /// Shuffles a block's documents and cuts them into groups. No `key` keeps the stored order.
+    pub(super) fn order_block(&self, block: usize, key: Option<u64>) -> BlockOrder {
         let picks = self.picks_in(&self.blocks[block]);
         let mut documents = Vec::from_iter(picks.map(|pick| (pick, self.length_of(pick))));
         if let Some(key) = key.map(|key| derive(key, block as u64)) {
@@ -203,24 +204,24 @@ impl Grouping {
                 starts.extend([0].iter().chain(&ends).map(|&at| (at as u32, 0)));
             }
         }
-        Layout { documents, starts }
+        BlockOrder { documents, starts }
     }
 }
 
 /// Lists the groups' documents.
 pub(super) fn expand(groups: &[Group]) -> (Vec<Pick>, Groups) {
     // In a loop of their own, the cache misses overlap.
-    for Group { layout, index, .. } in groups {
-        std::hint::black_box(layout.documents[layout.starts[*index].0 as usize]);
+    for Group { block_order, index, .. } in groups {
+        std::hint::black_box(block_order.documents[block_order.starts[*index].0 as usize]);
     }
     let (mut picks, mut out) = (Vec::new(), Groups::default());
-    for Group { grouping, layout, index } in groups {
-        let (first, mut start) = layout.starts[*index];
+    for Group { grouping, block_order, index } in groups {
+        let (first, mut start) = block_order.starts[*index];
         let (end, mut left) = match grouping.rule {
-            Rule::Pack { row_len, overlap, .. } => (layout.documents.len(), row_len + overlap),
-            Rule::Budget { .. } => (layout.starts[index + 1].0 as usize, u64::MAX),
+            Rule::Pack { row_len, overlap, .. } => (block_order.documents.len(), row_len + overlap),
+            Rule::Budget { .. } => (block_order.starts[index + 1].0 as usize, u64::MAX),
         };
-        for &(pick, length) in &layout.documents[first as usize..end] {
+        for &(pick, length) in &block_order.documents[first as usize..end] {
             let len = left.min((length - start).into());
             picks.push(pick);
             out.pieces.push(Piece { length, taken: start..start + len as u32 });
@@ -234,7 +235,7 @@ pub(super) fn expand(groups: &[Group]) -> (Vec<Pick>, Groups) {
     (picks, out)
 }
 
-/// Up, to its leading bits, and to at least 1.
+/// Rounds a length up to its leading [`LENGTH_BITS`], and to at least 1.
 #[inline]
 fn rounded(length: u32) -> u64 {
     let spare_bits = (u32::BITS - length.leading_zeros()).saturating_sub(LENGTH_BITS);

@@ -1,14 +1,22 @@
 //! Which sample comes where: a pure function of the shard sizes and the settings.
 //!
-//! Checkpoints depend on this function, so for given settings it must never change.
+//! Checkpoints depend on this function, so for given settings it must never change. Its terms:
+//!
+//! - A *position* counts the samples of all ranks. The `Schedule` gives each position to a stream.
+//! - A *draw* counts the samples of one stream.
+//! - A *cycle* reads each of a stream's samples once. It permutes the shards, and cuts their
+//!   sequence into *lanes*, which are read in turn.
+//! - A *window* is a run of a lane whose samples are shuffled among each other.
+//! - A *phase* is a part of a window. Phases change what a small cache keeps, never the order.
+//! - A `Plan` is the part of the order that one worker of one rank reads.
 
 mod cycle;
-mod dealer;
 mod grouping;
 mod permutation;
 mod plan;
 mod schedule;
 mod selection;
+mod splitter;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -17,13 +25,13 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 
 pub use cycle::{Shape, Shuffle};
-use dealer::Dealer;
 pub use grouping::{Grouping, Groups, Piece, Rule};
 pub(crate) use permutation::derive;
 pub use plan::{Plan, Share, Tail};
 use schedule::Draw;
 pub use schedule::{Cursors, Schedule};
 pub use selection::Selection;
+use splitter::BatchSplitter;
 pub use stream::Stream;
 use stream::StreamOrder;
 
@@ -38,15 +46,15 @@ pub struct Pick {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ShardKey {
     pub shard: u32,
-    /// The stream's draw after the phase's last.
+    /// The end of the phase, as the number of the stream's next draw. `None` for a whole shard.
     pub phase: Option<NonZeroU64>,
 }
 
-/// The space that a node has for the shards that it reads.
-pub struct Room {
+/// The space that a node's cache has for the shards that it reads.
+pub struct CacheSpace {
     /// 0 if it is not known.
     pub bytes: u64,
-    /// For each stream, or 0 if it takes none of that.
+    /// The average size of a sample of each stream, or 0 for a stream that is not cached.
     pub sample_bytes: Vec<u64>,
     pub ranks_on_node: u64,
     pub world_size: u64,
@@ -69,7 +77,7 @@ pub struct Settings {
 pub struct Order {
     streams: Vec<StreamOrder>,
     schedule: Schedule,
-    dealer: Dealer,
+    splitter: BatchSplitter,
     positions: Range<u64>,
     lanes: u64,
 }
@@ -78,10 +86,10 @@ impl Order {
     pub fn new(settings: Settings) -> Self {
         let Settings { streams, is_shuffled, seed, lanes, turn_len, positions } = settings;
         let weights: Vec<_> = streams.iter().map(|stream| stream.weight).collect();
-        let dealer = Dealer::new(&streams, lanes, seed);
+        let splitter = BatchSplitter::new(&streams, lanes, seed);
         let streams = streams.into_iter().zip(0..);
         let streams = streams.map(|(s, n)| StreamOrder::new(s, n, seed, is_shuffled)).collect();
-        Self { streams, schedule: Schedule::new(&weights, turn_len), dealer, positions, lanes }
+        Self { streams, schedule: Schedule::new(&weights, turn_len), splitter, positions, lanes }
     }
 
     pub fn lanes(&self) -> u64 {
@@ -90,7 +98,7 @@ impl Order {
 
     /// Cuts windows into phases if their shards do not fit, and returns the bytes that those take.
     /// It changes what readers keep, never the order.
-    pub fn fit(&mut self, room: &Room) -> u64 {
+    pub fn fit(&mut self, room: &CacheSpace) -> u64 {
         if room.bytes == 0 {
             return 0;
         }
@@ -120,12 +128,12 @@ impl Order {
         needed
     }
 
-    /// Whether a draw between the cursors may read the unit, which is of that stream.
-    pub fn may_read(&self, stream: usize, unit: ShardKey, cursors: &Range<Cursors>) -> bool {
+    /// Whether a draw between the cursors may read the shard, which is of that stream.
+    pub fn may_read(&self, stream: usize, key: ShardKey, cursors: &Range<Cursors>) -> bool {
         let draws = cursors.start[stream]..cursors.end[stream];
-        match unit.phase {
+        match key.phase {
             Some(end) => draws.start < end.get(),
-            None => self.streams[stream].may_read(unit.shard, draws),
+            None => self.streams[stream].may_read(key.shard, draws),
         }
     }
 
@@ -137,7 +145,7 @@ impl Order {
         self.streams.iter().any(|order| order.stream.selection.grouping.is_some())
     }
 
-    /// Of a sample or a group.
+    /// The average size of what one position gives: a sample, or a group of documents.
     pub fn item_bytes(&self, sample_bytes: u64) -> u64 {
         let sum = |count: fn(&Selection) -> u64| {
             self.streams
@@ -149,12 +157,12 @@ impl Order {
         bytes.div_ceil(sum(Selection::samples).max(1)).max(1) as u64
     }
 
-    pub fn release_layouts(&self, cursors: &Range<Cursors>) {
+    pub fn release_block_orders(&self, cursors: &Range<Cursors>) {
         let streams = self.streams.iter().enumerate();
         for (stream, order) in
             streams.filter(|(_, order)| order.stream.selection.grouping.is_some())
         {
-            order.release_layouts(cursors.start[stream]..cursors.end[stream]);
+            order.release_block_orders(cursors.start[stream]..cursors.end[stream]);
         }
     }
 
@@ -194,8 +202,8 @@ impl Order {
         }
         let [from, to] = [positions.start, positions.end].map(|at| self.schedule.cursors(at));
         match (2..len).contains(&self.schedule.turn_len) {
-            true => self.dealer.deal_unmixed(&from, &to, piece, draws),
-            false => self.dealer.deal(&from, &to, piece, draws),
+            true => self.splitter.split_unmixed(&from, &to, piece, draws),
+            false => self.splitter.split(&from, &to, piece, draws),
         }
     }
 }

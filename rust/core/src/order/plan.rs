@@ -6,7 +6,7 @@ use std::ops::Range;
 use smallvec::{SmallVec, smallvec};
 
 use super::grouping::expand;
-use super::stream::{Placed, StreamOrder};
+use super::stream::{CycleSpan, StreamOrder};
 use super::{Cursors, Draw, Groups, Order, Pick};
 
 /// What happens to the samples that do not fill a global batch.
@@ -46,7 +46,7 @@ pub struct Share {
 
 impl Share {
     /// Where sample `at` of the worker's sequence is in that of its rank.
-    pub fn place_in_rank(&self, at: u64) -> u64 {
+    pub fn index_in_rank(&self, at: u64) -> u64 {
         let at = self.skipped + at;
         (at / self.turn_len * self.workers + self.worker) * self.turn_len + at % self.turn_len
     }
@@ -90,7 +90,7 @@ impl Plan {
     pub fn is_padding(&self, at: u64) -> bool {
         let Share { rank, world_size, batch_size, .. } = self.share;
         let len = self.order.positions.end - self.order.positions.start;
-        self.share.place_in_rank(at) >= Tail::Exact.rank_len(len, rank, world_size, batch_size)
+        self.share.index_in_rank(at) >= Tail::Exact.rank_len(len, rank, world_size, batch_size)
     }
 
     /// The samples at `range` of this sequence, cut off at its end.
@@ -98,7 +98,7 @@ impl Plan {
         self.map_draws(range, StreamOrder::pick)
     }
 
-    /// The same, or if those are groups their documents.
+    /// Like [`Plan::picks`]. If the samples are groups, it gives their documents.
     pub fn documents(&self, range: Range<u64>) -> (Vec<Pick>, Option<Groups>) {
         if !self.order.is_grouped() {
             return (self.picks(range), None);
@@ -108,7 +108,7 @@ impl Plan {
         (picks, Some(groups))
     }
 
-    /// For each of them, what its random choices are made from.
+    /// For each sample at `range`, the key that its random choices are made from.
     pub fn keys(&self, range: Range<u64>) -> Vec<u64> {
         self.map_draws(range, StreamOrder::key)
     }
@@ -124,7 +124,7 @@ impl Plan {
         order.pick_near(draw, self.share.batch_size * self.share.world_size, attempt)
     }
 
-    /// The phase of each of them, or nothing if the order has no phases.
+    /// The phase of each sample at `range`, or nothing if the order has no phases.
     pub fn phases(&self, range: Range<u64>) -> Vec<Option<NonZeroU64>> {
         match self.order.has_phases() {
             true => self.map_draws(range, StreamOrder::phase_end),
@@ -136,7 +136,7 @@ impl Plan {
     fn map_draws<'a, T>(
         &'a self,
         range: Range<u64>,
-        convert: impl Fn(&'a StreamOrder, u64, &mut Option<Placed>) -> T,
+        convert: impl Fn(&'a StreamOrder, u64, &mut Option<CycleSpan>) -> T,
     ) -> Vec<T> {
         let Share { world_size, batch_size, workers, turn_len, skipped, .. } = self.share;
         let (mut at, end) = (range.start, range.end.min(self.samples));
@@ -144,7 +144,7 @@ impl Plan {
         let mut cycles: SmallVec<[_; 4]> = smallvec![None; self.order.streams.len()];
         let (mut draws, mut drawn_step) = (Vec::new(), None);
         while at < end {
-            let in_rank = self.share.place_in_rank(at);
+            let in_rank = self.share.index_in_rank(at);
             let in_turn =
                 if workers == 1 { u64::MAX } else { turn_len - (skipped + at) % turn_len };
             let run = (end - at).min(in_turn);
@@ -170,7 +170,7 @@ impl Plan {
 
     /// The streams' cursors around the steps that hold this `range` of the sequence.
     pub fn cursors(&self, range: Range<u64>) -> Range<Cursors> {
-        let step = |at| self.share.place_in_rank(at) / self.share.batch_size;
+        let step = |at| self.share.index_in_rank(at) / self.share.batch_size;
         let cursors = |step| self.order.schedule.cursors(self.step_start(step));
         cursors(step(range.start))..cursors(step(range.end.max(range.start)) + 1)
     }

@@ -1,8 +1,8 @@
 //! Which stream each position reads.
 //!
-//! The streams are the leaves of a Huffman tree, and each fork deals its turns to its two sides as
-//! evenly as their weights allow. Apportioning among all streams at once would bring those of equal
-//! weight in bursts.
+//! The streams are the leaves of a Huffman tree, and each branch divides its turns between its two
+//! sides as evenly as their weights allow. Apportioning among all streams at once would bring those
+//! of equal weight in bursts.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -22,26 +22,26 @@ pub(super) struct Draw {
 
 pub struct Schedule {
     streams: usize,
-    /// Nodes are numbered through the streams and then the forks, each after its two sides.
-    forks: Vec<Fork>,
+    /// Nodes are numbered through the streams and then the branches, each after its two sides.
+    branches: Vec<Branch>,
     root: usize,
     /// The positions that a stream gets in one turn.
     pub(super) turn_len: u64,
 }
 
-struct Fork {
+struct Branch {
     left: usize,
     right: usize,
     left_weight: u64,
     weight: u64,
 }
 
-impl Fork {
+impl Branch {
     /// How many of `turns` go left, and how near the next one is to that, out of twice the weight.
-    fn deal(&self, turns: u64) -> (u64, u64) {
+    fn divide(&self, turns: u64) -> (u64, u64) {
         let weight = u128::from(self.weight);
-        let dealt = 2 * u128::from(turns) * u128::from(self.left_weight) + weight;
-        ((dealt / (2 * weight)) as u64, (dealt % (2 * weight)) as u64)
+        let scaled = 2 * u128::from(turns) * u128::from(self.left_weight) + weight;
+        ((scaled / (2 * weight)) as u64, (scaled % (2 * weight)) as u64)
     }
 }
 
@@ -50,16 +50,16 @@ impl Schedule {
     pub fn new(weights: &[u64], turn_len: u64) -> Self {
         let weighted = weights.iter().copied().zip(0..).filter(|&(weight, _)| weight > 0);
         let mut trees: BinaryHeap<_> = weighted.map(Reverse).collect();
-        let (mut forks, mut root) = (Vec::new(), 0);
+        let (mut branches, mut root) = (Vec::new(), 0);
         while let Some(Reverse((right_weight, right))) = trees.pop() {
             root = right;
             if let Some(Reverse((left_weight, left))) = trees.pop() {
                 let weight = left_weight + right_weight;
-                trees.push(Reverse((weight, weights.len() + forks.len())));
-                forks.push(Fork { left, right, left_weight, weight });
+                trees.push(Reverse((weight, weights.len() + branches.len())));
+                branches.push(Branch { left, right, left_weight, weight });
             }
         }
-        Self { streams: weights.len(), forks, root, turn_len }
+        Self { streams: weights.len(), branches, root, turn_len }
     }
 
     pub fn cursors(&self, position: u64) -> Cursors {
@@ -72,7 +72,7 @@ impl Schedule {
     }
 
     pub(super) fn draws(&self, positions: Range<u64>, draws: &mut Vec<Draw>) {
-        if self.forks.is_empty() {
+        if self.branches.is_empty() {
             return draws.extend(positions.map(|number| Draw { stream: self.root, number }));
         }
         let mut walk = Walk::new(self, positions.start / self.turn_len);
@@ -91,17 +91,17 @@ impl Schedule {
 /// Goes through turns without dividing.
 struct Walk<'a> {
     schedule: &'a Schedule,
-    /// For a stream, the turns that it has had. For a fork, the remainder of [`Fork::deal`].
+    /// For a stream, the turns that it has had. For a branch, the remainder of [`Branch::divide`].
     nodes: SmallVec<[u64; 8]>,
 }
 
 impl<'a> Walk<'a> {
     fn new(schedule: &'a Schedule, turns: u64) -> Self {
-        let mut nodes = smallvec![0; schedule.streams + schedule.forks.len()];
+        let mut nodes = smallvec![0; schedule.streams + schedule.branches.len()];
         nodes[schedule.root] = turns;
-        for (fork, node) in schedule.forks.iter().zip(schedule.streams..nodes.len()).rev() {
-            let (left, remainder) = fork.deal(nodes[node]);
-            (nodes[fork.left], nodes[fork.right]) = (left, nodes[node] - left);
+        for (branch, node) in schedule.branches.iter().zip(schedule.streams..nodes.len()).rev() {
+            let (left, remainder) = branch.divide(nodes[node]);
+            (nodes[branch.left], nodes[branch.right]) = (left, nodes[node] - left);
             nodes[node] = remainder;
         }
         Self { schedule, nodes }
@@ -114,13 +114,13 @@ impl<'a> Walk<'a> {
     /// The stream whose turn is next, and how many it has had before.
     #[inline]
     fn next_turn(&mut self) -> (usize, u64) {
-        let Schedule { streams, forks, root, .. } = self.schedule;
+        let Schedule { streams, branches, root, .. } = self.schedule;
         let mut node = *root;
-        while let Some(fork) = node.checked_sub(*streams).map(|fork| &forks[fork]) {
-            let dealt = self.nodes[node] + 2 * fork.left_weight;
-            let is_left = dealt >= 2 * fork.weight;
-            self.nodes[node] = dealt - if is_left { 2 * fork.weight } else { 0 };
-            node = if is_left { fork.left } else { fork.right };
+        while let Some(branch) = node.checked_sub(*streams).map(|branch| &branches[branch]) {
+            let scaled = self.nodes[node] + 2 * branch.left_weight;
+            let is_left = scaled >= 2 * branch.weight;
+            self.nodes[node] = scaled - if is_left { 2 * branch.weight } else { 0 };
+            node = if is_left { branch.left } else { branch.right };
         }
         self.nodes[node] += 1;
         (node, self.nodes[node] - 1)

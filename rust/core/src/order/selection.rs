@@ -14,7 +14,7 @@ pub struct Selection {
     /// The number of each shard's first sample, then the total.
     starts: Vec<u64>,
     shards_in_use: u64,
-    narrowing: Option<(Arc<Selection>, Rule)>,
+    narrowing: Option<(Arc<Selection>, Narrowing)>,
     /// The order that the samples were asked for in, if it is not that of their numbers.
     pub(super) sequence: Option<Vec<u64>>,
     /// If its samples are groups, and its shards blocks.
@@ -22,13 +22,13 @@ pub struct Selection {
 }
 
 /// How a sample's number here gives its number in the wider selection.
-enum Rule {
+enum Narrowing {
     Strided {
         first: u64,
         step: u64,
     },
     Listed(Vec<u64>),
-    /// Each shard is permuted, and a stretch of that is taken.
+    /// Each shard is permuted, and a run of that is taken.
     Scattered {
         key: u64,
         firsts: Vec<u32>,
@@ -54,13 +54,13 @@ impl Selection {
         self.grouping.as_ref().map_or(self, |grouping| &grouping.documents).samples()
     }
 
-    fn new(first_shard: u32, starts: Vec<u64>, narrowing: Option<(Arc<Self>, Rule)>) -> Self {
+    fn new(first_shard: u32, starts: Vec<u64>, narrowing: Option<(Arc<Self>, Narrowing)>) -> Self {
         let shards_in_use = starts.windows(2).filter(|pair| pair[0] < pair[1]).count() as u64;
         Self { first_shard, starts, shards_in_use, narrowing, sequence: None, grouping: None }
     }
 
-    fn narrowed(self: &Arc<Self>, starts: Vec<u64>, rule: Rule) -> Self {
-        Self::new(self.first_shard, starts, Some((self.clone(), rule)))
+    fn narrowed(self: &Arc<Self>, starts: Vec<u64>, narrowing: Narrowing) -> Self {
+        Self::new(self.first_shard, starts, Some((self.clone(), narrowing)))
     }
 
     /// Every `step`th sample of `range`, which lies within the selection.
@@ -70,24 +70,24 @@ impl Selection {
         }
         let before = |&start: &u64| start.min(range.end).saturating_sub(range.start).div_ceil(step);
         let starts = self.starts.iter().map(before).collect();
-        self.narrowed(starts, Rule::Strided { first: range.start, step })
+        self.narrowed(starts, Narrowing::Strided { first: range.start, step })
     }
 
-    /// The samples at `places`, which lie within the selection, in that order.
-    pub fn listed(self: &Arc<Self>, mut places: Vec<u64>) -> Self {
-        places.iter_mut().for_each(|place| *place = self.number_at(*place));
-        let sequence = (!places.is_sorted()).then(|| {
-            let mut pairs: Vec<_> = places.iter().copied().zip(0..).collect();
+    /// The samples at `indices`, which lie within the selection, in that order.
+    pub fn listed(self: &Arc<Self>, mut indices: Vec<u64>) -> Self {
+        indices.iter_mut().for_each(|index| *index = self.number_at(*index));
+        let sequence = (!indices.is_sorted()).then(|| {
+            let mut pairs: Vec<_> = indices.iter().copied().zip(0..).collect();
             pairs.sort_unstable();
             let mut sequence = vec![0; pairs.len()];
-            for (number, (wider_number, place)) in pairs.into_iter().enumerate() {
-                (places[number], sequence[place]) = (wider_number, number as u64);
+            for (number, (wider_number, index)) in pairs.into_iter().enumerate() {
+                (indices[number], sequence[index]) = (wider_number, number as u64);
             }
             sequence
         });
-        let before = |&start: &u64| places.partition_point(|&number| number < start) as u64;
+        let before = |&start: &u64| indices.partition_point(|&number| number < start) as u64;
         let starts = self.starts.iter().map(before).collect();
-        Self { sequence, ..self.narrowed(starts, Rule::Listed(places)) }
+        Self { sequence, ..self.narrowed(starts, Narrowing::Listed(indices)) }
     }
 
     /// One of the random parts with these `sizes`. They are disjoint, and each takes its share of
@@ -110,7 +110,7 @@ impl Selection {
                 }
             }
         }
-        self.narrowed(starts, Rule::Scattered { key, firsts })
+        self.narrowed(starts, Narrowing::Scattered { key, firsts })
     }
 
     pub fn samples(&self) -> u64 {
@@ -134,9 +134,9 @@ impl Selection {
         self.starts[shard + 1] - self.starts[shard]
     }
 
-    /// The sample at `place`, which lies within the selection.
-    pub fn pick(&self, place: u64) -> Pick {
-        let number = self.number_at(place);
+    /// The sample at `index`, which lies within the selection.
+    pub fn pick(&self, index: u64) -> Pick {
+        let number = self.number_at(index);
         let shard = self.starts.partition_point(|&start| start <= number) - 1;
         self.pick_in(shard, number - self.starts[shard])
     }
@@ -145,12 +145,12 @@ impl Selection {
     #[inline]
     pub(super) fn pick_in(&self, shard: usize, mut index: u64) -> Pick {
         let mut selection = self;
-        while let Some((wider, rule)) = &selection.narrowing {
+        while let Some((wider, narrowing)) = &selection.narrowing {
             let number = selection.starts[shard] + index;
-            index = match rule {
-                Rule::Strided { first, step } => first + number * step - wider.starts[shard],
-                Rule::Listed(numbers) => numbers[number as usize] - wider.starts[shard],
-                Rule::Scattered { key, firsts } => {
+            index = match narrowing {
+                Narrowing::Strided { first, step } => first + number * step - wider.starts[shard],
+                Narrowing::Listed(numbers) => numbers[number as usize] - wider.starts[shard],
+                Narrowing::Scattered { key, firsts } => {
                     let key = derive(*key, shard as u64);
                     permute(key, wider.size_of(shard), u64::from(firsts[shard]) + index)
                 }
@@ -160,7 +160,7 @@ impl Selection {
         Pick { shard: self.first_shard + shard as u32, index: index as u32 }
     }
 
-    fn number_at(&self, place: u64) -> u64 {
-        self.sequence.as_ref().map_or(place, |sequence| sequence[place as usize])
+    fn number_at(&self, index: u64) -> u64 {
+        self.sequence.as_ref().map_or(index, |sequence| sequence[index as usize])
     }
 }

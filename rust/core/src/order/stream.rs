@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use rustc_hash::FxHashMap;
 
 use super::cycle::{Cycle, Shape};
-use super::grouping::{Group, Layout};
+use super::grouping::{BlockOrder, Group};
 use super::permutation::derive;
 use super::{Pick, Selection};
 use crate::sys::locked;
@@ -16,8 +16,8 @@ use crate::sys::locked;
 /// A reader and those who look ahead of it are seldom in more cycles than this.
 const KEPT_CYCLES: usize = 3;
 
-/// The first thread that needs a layout works it out.
-type LayoutSlot = Arc<OnceLock<Arc<Layout>>>;
+/// The first thread that needs the order of a block works it out.
+type BlockOrderSlot = Arc<OnceLock<Arc<BlockOrder>>>;
 
 /// Where a stream stands, and how it goes on.
 #[derive(Clone)]
@@ -44,17 +44,17 @@ pub(super) struct StreamOrder {
     pub number: u64,
     seed: u64,
     is_shuffled: bool,
-    cycles: Mutex<VecDeque<Placed>>,
+    cycles: Mutex<VecDeque<CycleSpan>>,
 }
 
 /// A cycle, and its draws as counted from the start of the stream's first round.
 #[derive(Clone)]
-pub(super) struct Placed {
+pub(super) struct CycleSpan {
     draws: Range<u64>,
     cycle: Arc<Cycle>,
     /// What shuffles the documents of each block, and the blocks that are in use.
-    layout_key: Option<u64>,
-    layouts: Arc<Mutex<FxHashMap<usize, LayoutSlot>>>,
+    block_key: Option<u64>,
+    block_orders: Arc<Mutex<FxHashMap<usize, BlockOrderSlot>>>,
 }
 
 impl StreamOrder {
@@ -64,14 +64,14 @@ impl StreamOrder {
 
     /// The sample of draw number `draw`. `last` saves looking up the cycle again.
     #[inline]
-    pub fn pick(&self, draw: u64, last: &mut Option<Placed>) -> Pick {
+    pub fn pick(&self, draw: u64, last: &mut Option<CycleSpan>) -> Pick {
         let draw = self.stream.offset + draw;
-        let placed = self.placed(draw, last);
-        placed.cycle.pick(draw - placed.draws.start)
+        let span = self.span(draw, last);
+        span.cycle.pick(draw - span.draws.start)
     }
 
     /// A random number that no other draw has, in any epoch, and that resuming does not change.
-    pub fn key(&self, draw: u64, _: &mut Option<Placed>) -> u64 {
+    pub fn key(&self, draw: u64, _: &mut Option<CycleSpan>) -> u64 {
         let Stream { round, round_len, offset, salt, .. } = &self.stream;
         let (round, draw) =
             (round.wrapping_add((offset + draw) / round_len), (offset + draw) % round_len);
@@ -84,7 +84,7 @@ impl StreamOrder {
     /// The distance then doubles, to get out of a damaged shard. In the end each sample comes up.
     pub fn pick_near(&self, draw: u64, gap: u64, attempt: u64) -> Option<Pick> {
         let draw = self.stream.offset + draw;
-        let Placed { draws, cycle, .. } = self.cycle_at(draw);
+        let CycleSpan { draws, cycle, .. } = self.cycle_at(draw);
         let (len, gap) = (draws.end - draws.start, gap.next_multiple_of(cycle.lanes() as u64));
         let doublings = u64::from(((len - 1) / gap).checked_ilog2().map_or(0, |log| log + 1));
         let distance = attempt.checked_sub(doublings).unwrap_or_else(|| gap << attempt);
@@ -92,37 +92,39 @@ impl StreamOrder {
     }
 
     /// The group that the draw gives, if the stream has groups.
-    pub fn group(&self, draw: u64, last: &mut Option<Placed>) -> Option<Group<'_>> {
+    pub fn group(&self, draw: u64, last: &mut Option<CycleSpan>) -> Option<Group<'_>> {
         let (Pick { shard, index }, selection) = (self.pick(draw, last), &self.stream.selection);
-        let (grouping, placed) = (selection.grouping.as_ref()?, last.as_ref()?);
+        let (grouping, span) = (selection.grouping.as_ref()?, last.as_ref()?);
         let block = (shard - selection.first_shard) as usize;
-        let slot = locked(&placed.layouts).entry(block).or_default().clone();
-        let layout = slot.get_or_init(|| grouping.lay_out(block, placed.layout_key).into()).clone();
-        Some(Group { grouping, layout, index: index as usize })
+        let slot = locked(&span.block_orders).entry(block).or_default().clone();
+        let block_order =
+            slot.get_or_init(|| grouping.order_block(block, span.block_key).into()).clone();
+        Some(Group { grouping, block_order, index: index as usize })
     }
 
-    /// Forgets the layouts of the blocks that `draws` do not read.
-    pub fn release_layouts(&self, draws: Range<u64>) {
+    /// Forgets the orders of the blocks that `draws` do not read.
+    pub fn release_block_orders(&self, draws: Range<u64>) {
         let offset = self.stream.offset;
-        for Placed { draws: own, cycle, layouts, .. } in locked(&self.cycles).iter() {
-            let place = |draw: u64| (offset + draw).clamp(own.start, own.end) - own.start;
-            locked(layouts)
-                .retain(|&block, _| cycle.may_read(block, place(draws.start)..place(draws.end)));
+        for CycleSpan { draws: own, cycle, block_orders, .. } in locked(&self.cycles).iter() {
+            let in_cycle = |draw: u64| (offset + draw).clamp(own.start, own.end) - own.start;
+            locked(block_orders).retain(|&block, _| {
+                cycle.may_read(block, in_cycle(draws.start)..in_cycle(draws.end))
+            });
         }
     }
 
     /// What names the phase of draw number `draw`, if it is in one: the draw after its last.
-    pub fn phase_end(&self, draw: u64, last: &mut Option<Placed>) -> Option<NonZeroU64> {
+    pub fn phase_end(&self, draw: u64, last: &mut Option<CycleSpan>) -> Option<NonZeroU64> {
         let (most_len, offset) = (self.phase_len?, self.stream.offset);
-        let Placed { draws, cycle, .. } = self.placed(offset + draw, last);
+        let CycleSpan { draws, cycle, .. } = self.span(offset + draw, last);
         let (_, last) = cycle.phase_at(offset + draw - draws.start, most_len)?;
         NonZeroU64::new(draws.start + last + 1 - offset)
     }
 
-    /// The samples of that phase, for all ranks.
+    /// The samples of the phase that ends there, for all ranks.
     pub fn phase_picks(&self, end: NonZeroU64) -> impl Iterator<Item = Pick> {
         let draw = self.stream.offset + end.get() - 1;
-        let Placed { draws, cycle, .. } = self.cycle_at(draw);
+        let CycleSpan { draws, cycle, .. } = self.cycle_at(draw);
         let phase = self.phase_len.and_then(|len| cycle.phase_at(draw - draws.start, len));
         let (first, last) = phase.expect("a phase ends there");
         (first..=last).step_by(cycle.lanes()).map(move |draw| cycle.pick(draw))
@@ -133,8 +135,8 @@ impl StreamOrder {
     }
 
     #[inline]
-    fn placed<'a>(&self, draw: u64, last: &'a mut Option<Placed>) -> &'a Placed {
-        last.take_if(|placed| !placed.draws.contains(&draw));
+    fn span<'a>(&self, draw: u64, last: &'a mut Option<CycleSpan>) -> &'a CycleSpan {
+        last.take_if(|span| !span.draws.contains(&draw));
         last.get_or_insert_with(|| self.cycle_at(draw))
     }
 
@@ -149,7 +151,7 @@ impl StreamOrder {
             return *weight > 0;
         }
         loop {
-            let Placed { draws, cycle, .. } = self.cycle_at(start);
+            let CycleSpan { draws, cycle, .. } = self.cycle_at(start);
             let may = cycle.may_read(shard, start - draws.start..end.min(draws.end) - draws.start);
             if may || end <= draws.end {
                 return may;
@@ -158,10 +160,10 @@ impl StreamOrder {
         }
     }
 
-    fn cycle_at(&self, draw: u64) -> Placed {
+    fn cycle_at(&self, draw: u64) -> CycleSpan {
         let mut cycles = locked(&self.cycles);
-        if let Some(placed) = cycles.iter().find(|placed| placed.draws.contains(&draw)) {
-            return placed.clone();
+        if let Some(span) = cycles.iter().find(|span| span.draws.contains(&draw)) {
+            return span.clone();
         }
         let Stream { selection, round_len, round, offset, shape, later_shape, .. } = &self.stream;
         let (samples, in_round) = (selection.samples(), draw % round_len);
@@ -178,12 +180,12 @@ impl StreamOrder {
             false => selection.clone(),
         };
         // The part that ends a round has the same documents every time.
-        let layout_key = derive(key(if len < samples { u64::MAX } else { cycle }), u64::MAX - 2);
-        let layout_key = self.is_shuffled.then_some(layout_key);
+        let block_key = derive(key(if len < samples { u64::MAX } else { cycle }), u64::MAX - 2);
+        let block_key = self.is_shuffled.then_some(block_key);
         let shape = if draws.contains(offset) { shape } else { later_shape };
         let cycle = Arc::new(Cycle::new(selection, *shape, self.is_shuffled.then(|| key(cycle))));
         cycles.truncate(KEPT_CYCLES - 1);
-        cycles.push_front(Placed { draws, cycle, layout_key, layouts: Arc::default() });
+        cycles.push_front(CycleSpan { draws, cycle, block_key, block_orders: Arc::default() });
         cycles[0].clone()
     }
 }

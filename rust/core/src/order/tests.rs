@@ -172,7 +172,7 @@ proptest! {
         streams in any_streams(), settings in any_settings(), at in 0..3000u64, bytes in 1..300u64,
     ) {
         let mut order = Order::new(Settings { positions: 0..4000, ..whole(&streams, settings) });
-        order.fit(&Room { bytes, sample_bytes: vec![1; streams.len()], ranks_on_node: 1, world_size: 2 });
+        order.fit(&CacheSpace { bytes, sample_bytes: vec![1; streams.len()], ranks_on_node: 1, world_size: 2 });
         let plan = Plan::new(order, share(1, 2, 3, Tail::Exact));
         let cursors = plan.cursors(at..at + 20);
         for (pick, phase) in plan.picks(at..at + 20).into_iter().zip(plan.phases(at..at + 20)) {

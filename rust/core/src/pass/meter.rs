@@ -10,9 +10,9 @@ pub struct Meter {
     pub loading: AtomicU64,
     /// Copying values and decoding images.
     pub gathering: AtomicU64,
-    /// The consumer's, without a batch.
+    /// The consumer waiting for a batch.
     pub waiting: AtomicU64,
-    /// Of the values that were handed over.
+    /// The size of the values that were handed over.
     pub bytes: AtomicU64,
 }
 

@@ -1,7 +1,5 @@
-//! Gets a dataset's shards for the threads of one process, loading each once.
+//! The shards of a dataset that are open in this process. Its threads load each only once.
 
-use std::collections::VecDeque;
-use std::ops::RangeInclusive;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -12,17 +10,19 @@ use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::order::Pick;
 use crate::shards::check::PendingCheck;
-use crate::shards::loader::{Effort, Request, ShardLoader};
+use crate::shards::extract::{Extract, Input};
+use crate::shards::loader::ShardLoader;
+use crate::shards::recent::Recent;
+use crate::shards::request::{Effort, Request};
 use crate::shards::shard::{Residence, Shard};
+use crate::shards::subset::Subset;
 use crate::source::SourceFile;
 use crate::storage::pool::{JobSettings, Outcome};
 use crate::storage::region::Region;
 use crate::sys::locked;
 
 /// Shards stay mapped between passes up to this size, which bounds the page tables.
-const WARM_BYTES: usize = 8 << 30;
-/// However large they are, this many shards stay warm; however small, at most this many.
-const KEPT_SHARDS: RangeInclusive<usize> = 4..=2048;
+const MAPPED_BYTES: usize = 8 << 30;
 /// How often to look at a shard that another process is decoding.
 const POLL: Duration = Duration::from_millis(2);
 
@@ -43,58 +43,34 @@ struct State {
     /// Every shard and extract that something in this process holds.
     open: FxHashMap<u32, SmallVec<[Weak<Shard>; 1]>>,
     loading: FxHashSet<u32>,
-    /// So that all who waited for a download do not each go through its retries.
+    /// The last failure of each shard. Threads that waited for it take it, and do not each retry.
     failed: FxHashMap<u32, (Instant, Error)>,
-    warm: Kept,
+    /// Shards that stay mapped, so that the next pass need not open them again.
+    between_passes: Recent,
     /// Decoded shards that indexing has used, so that it need not map one for every sample.
-    indexed: Kept,
+    indexed: Recent,
 }
 
-/// The latest shards, up to a size.
-#[derive(Default)]
-struct Kept {
-    shards: VecDeque<Arc<Shard>>,
-    bytes: usize,
-}
-
-impl Kept {
-    /// Returns what the shard displaces. Unmapping is slow, so drop that after any lock.
-    #[must_use]
-    fn push(&mut self, shard: Arc<Shard>, most_bytes: usize) -> Vec<Arc<Shard>> {
-        self.bytes += shard.bytes.size();
-        self.shards.push_back(shard);
-        let oldest = || {
-            let most =
-                if self.bytes > most_bytes { KEPT_SHARDS.start() } else { KEPT_SHARDS.end() };
-            let is_over = self.shards.len() > *most;
-            let shard = self.shards.pop_front_if(|_| is_over)?;
-            self.bytes -= shard.bytes.size();
-            Some(shard)
-        };
-        std::iter::from_fn(oldest).collect()
-    }
-}
-
-/// What a caller needs of the shards that it asks for. It knows each by its place in the request.
-pub trait Demand {
-    /// Whether a private extract will do.
-    fn is_met_by(&self, _place: usize, _extract: &Shard) -> bool {
+/// Takes the shards that a caller has asked for. `at` is an index into its requests.
+pub trait Receiver {
+    /// Whether an open extract in private memory has all the samples that the caller needs.
+    fn accepts(&self, _place: usize, _extract: &Shard) -> bool {
         false
     }
 
-    /// What to keep of a shard in private memory.
+    /// What to keep of a shard that had to be decoded into private memory.
     fn reduce(&self, _place: usize, shard: Shard) -> Arc<Shard> {
         Arc::new(shard)
     }
 
-    fn receive(&mut self, place: usize, shard: Result<Arc<Shard>>) -> Result<()>;
+    fn receive(&mut self, at: usize, shard: Result<Arc<Shard>>) -> Result<()>;
 }
 
 /// Takes the one shard that it is given.
 #[derive(Default)]
 struct Single(Option<Arc<Shard>>);
 
-impl Demand for Single {
+impl Receiver for Single {
     fn receive(&mut self, _: usize, shard: Result<Arc<Shard>>) -> Result<()> {
         shard.map(|shard| self.0 = Some(shard))
     }
@@ -120,24 +96,24 @@ impl OpenShards {
         self.loader.pool.first_region()
     }
 
-    /// Gives the shards to `demand`. While others load some of them, this thread loads the rest.
+    /// Gives the shards to `receiver`. While others load some of them, this thread loads the rest.
     pub fn acquire(
         &self,
-        wants: Vec<Request>,
-        demand: &mut impl Demand,
+        requests: Vec<Request>,
+        receiver: &mut impl Receiver,
         interrupt: Interrupt,
     ) -> Result<()> {
         // What is already decoded is pinned first, so that making room cannot evict it.
-        let mut effort = if wants.len() == 1 { Effort::Anywhere } else { Effort::OnlyIfPooled };
-        let mut pending: Vec<_> = wants.into_iter().enumerate().collect();
+        let mut effort = if requests.len() == 1 { Effort::Anywhere } else { Effort::OnlyIfPooled };
+        let mut pending: Vec<_> = requests.into_iter().enumerate().collect();
         while !pending.is_empty() {
             let count = pending.len();
-            for (place, want) in std::mem::take(&mut pending) {
-                match self.attempt(&want, (demand, place), effort, interrupt) {
-                    Ok(Outcome::Got(shard)) => demand.receive(place, Ok(shard))?,
-                    Ok(Outcome::Later | Outcome::NoRoom) => pending.push((place, want)),
+            for (at, request) in std::mem::take(&mut pending) {
+                match self.attempt(&request, (receiver, at), effort, interrupt) {
+                    Ok(Outcome::Got(shard)) => receiver.receive(at, Ok(shard))?,
+                    Ok(Outcome::Later | Outcome::NoRoom) => pending.push((at, request)),
                     Err(error) if error.kind == Kind::Interrupted => return Err(error),
-                    Err(error) => demand.receive(place, Err(error))?,
+                    Err(error) => receiver.receive(at, Err(error))?,
                 }
             }
             if effort == Effort::Anywhere && pending.len() == count {
@@ -148,14 +124,14 @@ impl OpenShards {
         Ok(())
     }
 
-    /// Loads a shard ahead of its use. It never waits for others' work.
-    pub fn prepare(
+    /// Loads a shard ahead of its use. It never waits for the work of other threads or processes.
+    pub fn preload(
         &self,
-        want: &Request,
+        request: &Request,
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Arc<Shard>>> {
-        Ok(match self.attempt(want, (&Single::default(), 0), effort, interrupt)? {
+        Ok(match self.attempt(request, (&Single::default(), 0), effort, interrupt)? {
             Outcome::Got(shard) if shard.residence == Residence::Private => Outcome::NoRoom,
             outcome => outcome,
         })
@@ -168,12 +144,12 @@ impl OpenShards {
     }
 
     /// Lets [`OpenShards::peek`] find an extract that was made elsewhere.
-    pub fn adopt(&self, number: u32, extract: &Arc<Shard>) {
+    pub fn add_extract(&self, number: u32, extract: &Arc<Shard>) {
         let _displaced = locked(&self.state).register(number, extract, false);
     }
 
-    /// Gives up indexing's pins, and forgets shards whose files have a new version. Loading one
-    /// again decides whether it is still the dataset's.
+    /// Releases the shards that indexing has kept, and forgets those whose files have a new
+    /// version. Loading such a shard again checks whether it still belongs to the dataset.
     pub fn refresh(&self) {
         let indexed = std::mem::take(&mut locked(&self.state).indexed);
         drop(indexed);
@@ -192,7 +168,7 @@ impl OpenShards {
             state.open.remove(number);
         }
         if !replaced.is_empty() {
-            state.warm = Kept::default();
+            state.between_passes = Recent::default();
         }
     }
 
@@ -205,16 +181,22 @@ impl OpenShards {
     pub fn shard_of(&self, pick: Pick, interrupt: Interrupt) -> Result<Arc<Shard>> {
         let mut single = Single::default();
         self.acquire(vec![Request::for_indexing(pick.shard)], &mut single, interrupt)?;
-        let shard = single.0.expect("a demand is met or fails");
+        let shard = single.0.expect("acquire gives a shard or fails");
         let most_bytes = match shard.residence {
             Residence::Source => return Ok(shard),
             Residence::Pool => self.loader.pool.first_limit() as usize / 2,
-            // Checking one again costs a request, unless the index has its hash.
+            // Opening one again costs a request, unless the index has its hash.
             Residence::Cache => self.cache_room_bytes() as usize / 16,
             Residence::Private => 0,
         };
         let _displaced = locked(&self.state).indexed.push(shard.clone(), most_bytes);
         Ok(shard)
+    }
+
+    /// Reads samples that each have a file of their own. The extract is not kept.
+    pub fn read_singly(&self, number: u32, subset: &Subset, interrupt: Interrupt) -> Result<Shard> {
+        let input = Input::File(&self.catalog.find(number, interrupt)?);
+        Extract { number, subset, input }.open(&self.catalog, interrupt)
     }
 
     /// What the dataset's files may take of the cache, as of this pass.
@@ -223,7 +205,7 @@ impl OpenShards {
         *locked(&self.cache_room_bytes).get_or_insert_with(measure)
     }
 
-    /// A reader's share of that, in samples.
+    /// One reader's share of [`Self::cache_room_bytes`], in samples.
     pub fn cache_room_len(&self, sample_bytes: u64, readers: u64) -> u64 {
         match self.cache_room_bytes() {
             0 => u64::MAX,
@@ -233,50 +215,51 @@ impl OpenShards {
 
     fn attempt(
         &self,
-        want: &Request,
-        (demand, place): (&impl Demand, usize),
+        request: &Request,
+        (receiver, at): (&impl Receiver, usize),
         effort: Effort,
         interrupt: Interrupt,
     ) -> Result<Outcome<Arc<Shard>>> {
-        let number = want.number;
+        let number = request.number;
         let suits = |shard: &Shard| {
-            shard.serves(want.choice.as_deref())
-                || shard.residence == Residence::Private && demand.is_met_by(place, shard)
+            shard.serves(request.subset.as_deref())
+                || shard.residence == Residence::Private && receiver.accepts(at, shard)
         };
         let mut loading = {
             let mut state = locked(&self.state);
             if let Some(shard) = state.find(number, suits) {
                 return Ok(Outcome::Got(shard));
-            } else if let Some((_, error)) = state.failed.get(&number).filter(|f| f.0 > want.since)
+            } else if let Some((_, error)) =
+                state.failed.get(&number).filter(|f| f.0 > request.since)
             {
                 return Err(error.clone());
             } else if !state.loading.insert(number) {
                 return Ok(Outcome::Later);
             }
-            Loading { store: self, number, is_news: false }
+            Loading { shards: self, number, has_loaded: false }
         };
-        let loaded = self.loader.load(want, effort, interrupt).inspect_err(|error| {
+        let loaded = self.loader.load(request, effort, interrupt).inspect_err(|error| {
             if error.kind != Kind::Interrupted {
                 locked(&self.state).failed.insert(number, (Instant::now(), error.clone()));
             }
         });
         let shard = match loaded? {
             Outcome::Got(shard) if shard.residence == Residence::Private => {
-                demand.reduce(place, shard)
+                receiver.reduce(at, shard)
             }
             Outcome::Got(shard) => Arc::new(shard),
             Outcome::Later => return Ok(Outcome::Later),
             Outcome::NoRoom => return Ok(Outcome::NoRoom),
         };
 
-        let stays_warm = match shard.residence {
+        let stays_mapped = match shard.residence {
             Residence::Source => true,
-            // Its pin then keeps it from eviction, so all of the dataset must fit with room to spare.
+            // A mapped shard cannot be evicted, so all of the dataset must fit with room to spare.
             Residence::Pool => self.raw_bytes <= self.loader.pool.first_limit() / 2,
             Residence::Cache | Residence::Private => false,
         };
-        let _displaced = locked(&self.state).register(number, &shard, stays_warm);
-        loading.is_news = true;
+        let _displaced = locked(&self.state).register(number, &shard, stays_mapped);
+        loading.has_loaded = true;
         Ok(Outcome::Got(shard))
     }
 }
@@ -287,31 +270,35 @@ impl State {
         open.find(|shard| suits(shard) && !shard.is_lost())
     }
 
-    /// Returns the shards that no longer stay warm.
-    fn register(&mut self, number: u32, shard: &Arc<Shard>, stays_warm: bool) -> Vec<Arc<Shard>> {
+    /// Returns the shards that no longer stay mapped.
+    fn register(&mut self, number: u32, shard: &Arc<Shard>, stays_mapped: bool) -> Vec<Arc<Shard>> {
         if self.open.len() == self.open.capacity() {
             self.open.retain(|_, held| held.iter().any(|shard| shard.strong_count() > 0));
         }
         let held = self.open.entry(number).or_default();
         held.retain(|shard| shard.strong_count() > 0);
         held.push(Arc::downgrade(shard));
-        if stays_warm { self.warm.push(shard.clone(), WARM_BYTES) } else { Vec::new() }
+        if stays_mapped {
+            self.between_passes.push(shard.clone(), MAPPED_BYTES)
+        } else {
+            Vec::new()
+        }
     }
 }
 
 /// Marks a shard as being loaded by this thread, until dropped.
 struct Loading<'a> {
-    store: &'a OpenShards,
+    shards: &'a OpenShards,
     number: u32,
-    /// Waking the others after a fruitless attempt would turn their polling into spinning.
-    is_news: bool,
+    /// Only then are the others woken: after every failed attempt, their polling would spin.
+    has_loaded: bool,
 }
 
 impl Drop for Loading<'_> {
     fn drop(&mut self) {
-        locked(&self.store.state).loading.remove(&self.number);
-        if self.is_news {
-            self.store.loaded.notify_all();
+        locked(&self.shards.state).loading.remove(&self.number);
+        if self.has_loaded {
+            self.shards.loaded.notify_all();
         }
     }
 }

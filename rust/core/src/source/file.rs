@@ -82,7 +82,7 @@ impl SourceFile {
         xxh3_128_with_seed(self.name.as_bytes(), self.source.identity()) ^ self.version.tag
     }
 
-    /// What its name leads to now. Only for a file of a mounted source, like the next three.
+    /// What its name leads to now. This and the next three are only for a mounted source.
     pub fn version_now(&self) -> Option<Version> {
         self.path.metadata().and_then(directory::version_of).ok()
     }
@@ -124,7 +124,7 @@ impl SourceFile {
             return self.source.read_ranges(&ranges, interrupt);
         }
         let read = |range: &Range<u64>| {
-            // The size is only the server's word, so the rest grows with what arrives.
+            // A server may state a wrong size, so beyond this the memory grows with what arrives.
             let mut bytes =
                 Vec::with_capacity((range.end - range.start).min(LONG_RANGE_BYTES) as usize);
             let read = self.source.open(self, range.clone(), interrupt)?.read_to_end(&mut bytes);
@@ -133,7 +133,7 @@ impl SourceFile {
         ranges.iter().map(read).collect()
     }
 
-    /// Lets `read` at as much of a range's content as it wants.
+    /// Gives `read` a range's decompressed content, of which it may take as much as it wants.
     pub fn stream<T>(
         &self,
         range: Range<u64>,
@@ -154,7 +154,7 @@ impl SourceFile {
         })
     }
 
-    /// For a reader that may need little of it, or nothing.
+    /// The file from byte `at` on. It is fetched in small pieces, as they are read.
     pub fn rest_from(&self, mut at: u64, interrupt: Interrupt) -> impl BufRead {
         let read = move |buffer: &mut [u8]| {
             let end = self.version.bytes.min(at + buffer.len() as u64);
@@ -186,7 +186,7 @@ impl SourceFile {
         Ok(bytes)
     }
 
-    /// Lets `read` at the file, and also gives a hash of all of it.
+    /// Gives `read` the file, and also returns a hash of all of it.
     pub fn read_hashing<T>(
         &self,
         interrupt: Interrupt,
@@ -195,7 +195,7 @@ impl SourceFile {
         self.read_hashing_from(&mut self.source.open(self, self.whole(), interrupt)?, read)
     }
 
-    /// The same for a copy of its content.
+    /// Like [`Self::read_hashing`], but reads a copy of its content.
     pub fn read_hashing_from<T>(
         &self,
         input: &mut dyn Read,
@@ -248,7 +248,7 @@ impl SourceFile {
         hasher.zip(info.hash).map_or(Ok(()), |(hasher, listed)| self.compare_hash(hasher, listed))
     }
 
-    /// For a hasher that has seen all of the file.
+    /// Fails unless a hasher that has seen all of the file gives the listed hash.
     pub fn compare_hash(
         &self,
         hasher: Hasher,
@@ -262,7 +262,8 @@ impl SourceFile {
         Err(Error::corrupt(&self.path, problem))
     }
 
-    /// Shows `see` all of the input. A failure of the input wins over what `read` makes of it.
+    /// Gives `read` the input, and shows `see` all of it, also what `read` leaves. If the input
+    /// fails, that error is returned in place of the one that `read` makes of it.
     fn watch<T>(
         &self,
         input: &mut dyn Read,

@@ -18,6 +18,7 @@ use crate::error::{Interrupt, Result};
 #[derive(Clone, Debug)]
 pub struct Version {
     pub bytes: u64,
+    /// A hash of all that the source tells about this version.
     pub tag: u128,
     /// Unlike the tag, it stays when only the file's mode or links change.
     pub write_tag: u64,
@@ -25,13 +26,15 @@ pub struct Version {
     pub is_vague: bool,
     /// Nanoseconds since 1970, by the source's clock. 0 if it does not say.
     pub modified: i64,
+    /// When it was looked up, by the same clock.
     pub seen: i64,
+    /// Whether a part of it can be read without the rest.
     pub has_ranges: bool,
     handle: Handle,
 }
 
 impl Version {
-    /// Of a mounted file.
+    /// `None` unless the file is mounted.
     pub fn inode(&self) -> Option<u64> {
         if let Handle::Inode(inode) = self.handle { Some(inode) } else { None }
     }

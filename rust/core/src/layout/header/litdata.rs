@@ -6,7 +6,7 @@ use crate::layout::WORD;
 use crate::layout::schema::{ArrayType, Dtype, Framing, MAX_DIMENSIONS};
 use crate::sys::mapping::Bytes;
 
-/// By their codes.
+/// Indexed by LitData's code for each type.
 pub const NUMPY_DTYPES: [Dtype; 14] = {
     use Dtype::*;
     [I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, C64, C128, Bool]

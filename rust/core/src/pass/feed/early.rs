@@ -1,9 +1,9 @@
 //! Reads single samples from their source, for the batches that come before their shards.
 //!
-//! It goes at a training loop's pace at most: a faster reader gains more from the downloads. Each
-//! sample is compared with its shard once that has arrived, and so is under the shard's hash.
+//! The rate is limited to about that of a training loop, because a faster reader gains more from
+//! waiting for the downloads. Each sample is compared with its shard once that has arrived, so the
+//! shard's hash covers it too.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -11,29 +11,28 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Feed, Needs};
+use super::Feed;
+use super::chunk::Chunk;
 use crate::catalog::stream_files::{Caching, ShardFile};
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::layout;
 use crate::order::ShardKey;
-use crate::shards::loader::Request;
-use crate::shards::shard::{Residence, Shard, Subset};
-use crate::source::SourceFile;
+use crate::shards::extract::{Extract, Input};
+use crate::shards::request::Request;
+use crate::shards::shard::Shard;
+use crate::shards::subset::Subset;
 use crate::sys::locked;
 
-/// For a rank.
+/// The most that a rank reads this way.
 const SAMPLES_PER_SECOND: f64 = 200.0;
-/// For the first batch, whose samples the downloads would hold up.
+/// Downloads start this much later, so that they do not slow the requests for the first batch.
 const HEAD_START: Duration = Duration::from_millis(60);
-/// A reader that has waited for this many chunks is too fast to be served so.
+/// A reader that has waited for this many chunks is too fast for single samples.
 const MAX_WAITS: u64 = 4;
 const MAX_SAMPLES_AT_ONCE: usize = 1024;
 /// A request costs about as much as downloading this.
 const REQUEST_BYTES: u64 = 256 << 10;
-/// Less than this arrives about as soon as single samples would.
+/// Shards that add less than this to the download arrive about as soon as single samples would.
 const LEAST_SAVED_BYTES: u64 = 32 << 20;
-/// Ranges that are closer than this are read as one.
-const GAP_BYTES: u64 = 32 << 10;
 
 pub struct Early {
     started: Instant,
@@ -41,7 +40,8 @@ pub struct Early {
     waits: AtomicU64,
     /// The chunk after the last that was waited for.
     waited_to: AtomicU64,
-    found: Mutex<FxHashMap<u32, ShardFile>>,
+    /// The files that have been looked up, by shard.
+    files: Mutex<FxHashMap<u32, ShardFile>>,
     /// The index and hash of each sample that is yet to be compared.
     unconfirmed: Mutex<FxHashMap<ShardKey, Vec<(u32, u64)>>>,
     mismatch: OnceLock<Error>,
@@ -49,23 +49,22 @@ pub struct Early {
 
 impl Default for Early {
     fn default() -> Self {
-        let (has_read, waits, waited_to, found, unconfirmed, mismatch) = Default::default();
-        Self { started: Instant::now(), has_read, waits, waited_to, found, unconfirmed, mismatch }
+        let (has_read, waits, waited_to, files, unconfirmed, mismatch) = Default::default();
+        Self { started: Instant::now(), has_read, waits, waited_to, files, unconfirmed, mismatch }
     }
 }
 
 impl Early {
     /// Saves a download the round trip for a lookup.
-    pub fn share_lookup(&self, want: &Request) {
-        locked(&self.found).get(&want.number).inspect(|stored| want.note_found(stored));
+    pub fn share_lookup(&self, request: &Request) {
+        locked(&self.files).get(&request.number).inspect(|file| request.set_file(file));
     }
 
-    pub fn compare(&self, unit: ShardKey, shard: &Shard) {
-        let Some(samples) = locked(&self.unconfirmed).remove(&unit) else { return };
+    /// Checks the samples that were read early against their shard, which has now arrived.
+    pub fn compare(&self, key: ShardKey, shard: &Shard) {
+        let Some(samples) = locked(&self.unconfirmed).remove(&key) else { return };
         for (index, hash) in samples {
-            let mut record = Vec::new();
-            shard.append_record(index, &mut record);
-            if xxh3_64(&record) != hash && !shard.is_lost() {
+            if record_hash(shard, index) != hash && !shard.is_lost() {
                 let path = shard.path.display();
                 let problem = format_args!(
                     "sample {index} of {path} came with other bytes in a recent batch than in the \
@@ -85,37 +84,37 @@ impl Feed {
     }
 
     /// Leaves the missing shards to the preloaders, and fills in what it can before they arrive.
-    pub(super) fn read_early(&self, needs: &mut Needs, interrupt: Interrupt) -> Result<()> {
-        let mut places = self.worth_reading_early(needs);
-        let samples = (needs.start * self.plan.workers()) as f64;
+    pub(super) fn read_early(&self, chunk: &mut Chunk, interrupt: Interrupt) -> Result<()> {
+        let mut indices = self.worth_reading_early(chunk);
+        let samples = (chunk.start * self.plan.workers()) as f64;
         let due = self.early.started + Duration::from_secs_f64(samples / SAMPLES_PER_SECOND);
-        let units = places.iter().map(|&place| needs.units[place]).collect();
-        self.ask_preloaders(units, u64::MAX, interrupt);
-        while !places.is_empty() && Instant::now() < due {
+        let keys = indices.iter().map(|&at| chunk.keys[at]).collect();
+        self.ask_preloaders(keys, u64::MAX, interrupt);
+        while !indices.is_empty() && Instant::now() < due {
             if self.early.has_read.load(Relaxed) || self.early.started.elapsed() > HEAD_START {
                 self.wake_preloaders();
             }
-            self.store.pause(interrupt)?;
-            self.fill_from_held(needs);
-            let is_pending = |place: usize| self.errands.is_pending(needs.units[place]);
-            places.retain(|&p| needs.shards[p].is_none() && is_pending(p).unwrap_or(false));
+            self.open.pause(interrupt)?;
+            self.fill_from_held(chunk);
+            let is_pending = |at: usize| self.preloads.is_pending(chunk.keys[at]);
+            indices.retain(|&p| chunk.shards[p].is_none() && is_pending(p).unwrap_or(false));
         }
-        let stream = |&place: &usize| self.catalog().stream_number(needs.units[place].shard);
-        places.sort_by_key(stream);
-        let groups: Vec<_> = places.chunk_by(|a, b| stream(a) == stream(b)).collect();
+        let stream = |&at: &usize| self.catalog().stream_number(chunk.keys[at].shard);
+        indices.sort_by_key(stream);
+        let groups: Vec<_> = indices.chunk_by(|a, b| stream(a) == stream(b)).collect();
         // Whatever goes wrong here is reported by the download.
-        groups.into_iter().for_each(|group| drop(self.read_samples(needs, group, interrupt)));
+        groups.into_iter().for_each(|group| drop(self.read_samples(chunk, group, interrupt)));
         self.early.has_read.store(true, Relaxed);
         Ok(())
     }
 
     /// Fails if a sample that was read early is not what its shard holds.
     pub(super) fn confirm_early(&self) -> Result<()> {
-        let units = Vec::from_iter(locked(&self.early.unconfirmed).keys().copied());
-        for unit in units {
-            let held = locked(&self.held).shards.get(&unit).cloned();
-            match (held, self.errands.is_pending(unit)) {
-                (Some(shard), _) => self.early.compare(unit, &shard),
+        let keys = Vec::from_iter(locked(&self.early.unconfirmed).keys().copied());
+        for key in keys {
+            let held = locked(&self.held).shards.get(&key).cloned();
+            match (held, self.preloads.is_pending(key)) {
+                (Some(shard), _) => self.early.compare(key, &shard),
                 (None, Err(error)) if error.kind == Kind::Corrupt => return Err(error),
                 _ => {}
             }
@@ -123,107 +122,70 @@ impl Feed {
         self.early.mismatch.get().cloned().map_or(Ok(()), Err)
     }
 
-    fn worth_reading_early(&self, needs: &Needs) -> Vec<usize> {
+    /// The indices of the missing shards that single samples should be read from.
+    fn worth_reading_early(&self, chunk: &Chunk) -> Vec<usize> {
         let catalog = self.catalog();
-        let info = |place: usize| catalog.shard(needs.units[place].shard);
-        let suits = |&place: &usize| {
-            let files = catalog.files_of(needs.units[place].shard);
+        let info = |at: usize| catalog.shard(chunk.keys[at].shard);
+        let suits = |&at: &usize| {
+            let files = catalog.files_of(chunk.keys[at].shard);
             files.caching != Caching::Never
                 && files.source.takes_small_reads()
                 && !(files.hashes_raw_files || catalog.is_checked_before_use())
-                && info(place).has_open_table()
+                && info(at).has_open_table()
         };
-        let places: Vec<_> = needs.missing().filter(suits).collect();
-        let samples = needs.places.iter().filter(|&&p| places.contains(&(p as usize))).count();
-        let whole_bytes: u64 = places.iter().map(|&place| info(place).raw.bytes).sum();
+        let indices: Vec<_> = chunk.missing().filter(suits).collect();
+        let samples =
+            chunk.shard_of_pick.iter().filter(|&&p| indices.contains(&(p as usize))).count();
+        let whole_bytes: u64 = indices.iter().map(|&at| info(at).raw.bytes).sum();
         let cost = samples as u64 * (catalog.mean_sample_bytes() + 2 * REQUEST_BYTES);
         let is_worth = self.early.waits.load(Relaxed) <= MAX_WAITS
             && samples <= MAX_SAMPLES_AT_ONCE
             && whole_bytes > cost + LEAST_SAVED_BYTES;
-        if is_worth { places } else { Vec::new() }
+        if is_worth { indices } else { Vec::new() }
     }
 
-    /// For units of one stream.
+    /// Gives the chunk extracts for the keys at `indices`, which are of one stream.
     fn read_samples(
         &self,
-        needs: &mut Needs,
-        places: &[usize],
+        chunk: &mut Chunk,
+        indices: &[usize],
         interrupt: Interrupt,
     ) -> Result<()> {
         let catalog = self.catalog();
-        let mut unknown: Vec<_> = places.iter().map(|&place| needs.units[place].shard).collect();
-        unknown.retain(|number| !locked(&self.early.found).contains_key(number));
-        for (stored, number) in
-            catalog.find_all(&unknown, false, interrupt).into_iter().zip(unknown)
+        let mut unknown: Vec<_> = indices.iter().map(|&at| chunk.keys[at].shard).collect();
+        unknown.retain(|number| !locked(&self.early.files).contains_key(number));
+        for (file, number) in catalog.find_all(&unknown, false, interrupt).into_iter().zip(unknown)
         {
-            locked(&self.early.found).insert(number, stored?);
+            locked(&self.early.files).insert(number, file?);
         }
-        let mut parts = Vec::new();
-        for &place in places {
-            let unit = needs.units[place];
-            let stored = locked(&self.early.found)[&unit.shard].clone();
-            let want = self.want(unit);
-            want.note_found(&stored);
-            if !self.store.loader.is_cached(&want, interrupt)? {
-                parts.push((place, unit, stored.file, Subset::new(needs.indices_in(place))));
+        let mut uncached = Vec::new();
+        for &at in indices {
+            let request = self.request(chunk.keys[at]);
+            let file = locked(&self.early.files)[&request.number].clone();
+            request.set_file(&file);
+            if !self.open.loader.is_cached(&request, interrupt)? {
+                uncached.push((at, file, Subset::new(chunk.indices_in(at))));
             }
         }
-
-        let samples = parts.iter().flat_map(|(_, unit, file, choice)| {
-            choice.indices.iter().map(move |&index| (unit.shard, file, index))
-        });
-        let pointer = |(_, file, index)| (file, layout::pointer(index));
-        let pointers = read_merged(samples.clone().map(pointer).collect(), interrupt)?;
-        let follow = |((shard, file, _), pointer): ((u32, _, _), &Vec<u8>)| {
-            let info = catalog.shard(shard);
-            let record = layout::follow(pointer, info.samples, info.raw.bytes as usize);
-            let record = record.map_err(|flaw| Error::new(Kind::Corrupt, flaw))?;
-            Ok((file, record.start as u64..record.end as u64))
-        };
-        let ranges = samples.zip(&pointers).map(follow).collect::<Result<_>>()?;
-        let mut records = read_merged(ranges, interrupt)?.into_iter();
-
-        for (place, unit, file, choice) in parts {
-            let (mut bytes, mut ends, mut hashes) = (Vec::new(), Vec::new(), Vec::new());
-            for (&index, record) in choice.indices.iter().zip(&mut records) {
-                hashes.push((index, xxh3_64(&record)));
-                bytes.extend(record);
-                ends.push(bytes.len());
-            }
-            let Some(bytes) = choice.pack(bytes, &ends) else { continue };
-            let (bytes, private) = (bytes.into(), Residence::Private);
-            let extract =
-                Shard::new(catalog, unit.shard, Some(file), bytes, private, Some(&choice));
-            self.store.adopt(unit.shard, needs.shards[place].insert(Arc::new(extract?)));
-            locked(&self.early.unconfirmed).entry(unit).or_default().extend(hashes);
+        let extracts = Vec::from_iter(uncached.iter().map(|(at, file, subset)| Extract {
+            number: chunk.keys[*at].shard,
+            subset,
+            input: Input::File(file),
+        }));
+        let shards = Extract::open_all(&extracts, catalog, interrupt)?;
+        for ((at, _, subset), shard) in uncached.into_iter().zip(shards) {
+            let hashes =
+                Vec::from_iter(subset.indices.iter().map(|&i| (i, record_hash(&shard, i))));
+            let key = chunk.keys[at];
+            self.open.add_extract(key.shard, chunk.shards[at].insert(Arc::new(shard)));
+            locked(&self.early.unconfirmed).entry(key).or_default().extend(hashes);
         }
         Ok(())
     }
 }
 
-/// Reads ranges of one source's files, with one request for those that follow closely.
-fn read_merged(
-    ranges: Vec<(&SourceFile, Range<u64>)>,
-    interrupt: Interrupt,
-) -> Result<Vec<Vec<u8>>> {
-    let (mut merged, mut places) = (Vec::<(&SourceFile, Range<u64>)>::new(), Vec::new());
-    for (file, range) in &ranges {
-        match merged.last_mut() {
-            Some((last, span))
-                if last.name == file.name
-                    && (span.start..span.end + GAP_BYTES).contains(&range.start) =>
-            {
-                span.end = span.end.max(range.end);
-            }
-            _ => merged.push((file, range.clone())),
-        }
-        places.push(merged.len() - 1);
-    }
-    let Some((first, _)) = ranges.first() else { return Ok(Vec::new()) };
-    let read = first.source.read_ranges(&merged, interrupt)?;
-    let cut = |((_, range), place): (&(_, Range<u64>), usize)| {
-        let start = (range.start - merged[place].1.start) as usize;
-        read[place][start..][..(range.end - range.start) as usize].to_vec()
-    };
-    Ok(ranges.iter().zip(places).map(cut).collect())
+fn record_hash(shard: &Shard, index: u32) -> u64 {
+    let mut record = Vec::new();
+    shard.append_record(index, &mut record);
+    xxh3_64(&record)
 }

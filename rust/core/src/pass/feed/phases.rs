@@ -1,6 +1,7 @@
 //! Which samples each phase takes from each shard, for a cache that cannot hold whole windows.
 //!
-//! A phase covers all ranks and workers, so the readers of a node share each extract.
+//! A *phase* is a part of a shuffle window. The cache keeps only its samples of each shard. It
+//! covers all ranks and workers, so the readers of a node share each extract.
 
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -8,28 +9,28 @@ use std::sync::{Arc, Mutex, OnceLock};
 use rustc_hash::FxHashMap;
 
 use crate::order::{Cursors, Order, ShardKey};
-use crate::shards::shard::Subset;
+use crate::shards::subset::Subset;
 use crate::sys::locked;
 
-/// By shard. The first thread that needs them works them out.
-type Choices = Arc<OnceLock<FxHashMap<u32, Arc<Subset>>>>;
+/// One phase's samples, by shard. The first thread that needs them works them out.
+type Subsets = Arc<OnceLock<FxHashMap<u32, Arc<Subset>>>>;
 
-/// By stream and end.
+/// By the stream, and the draw at which the phase ends.
 #[derive(Default)]
-pub struct Phases(Mutex<FxHashMap<(usize, NonZeroU64), Choices>>);
+pub struct Phases(Mutex<FxHashMap<(usize, NonZeroU64), Subsets>>);
 
 impl Phases {
-    pub fn choice(&self, order: &Order, stream: usize, unit: ShardKey) -> Option<Arc<Subset>> {
-        let end = unit.phase?;
+    pub fn subset(&self, order: &Order, stream: usize, key: ShardKey) -> Option<Arc<Subset>> {
+        let end = key.phase?;
         let phase = locked(&self.0).entry((stream, end)).or_default().clone();
-        let choices = phase.get_or_init(|| {
+        let subsets = phase.get_or_init(|| {
             let mut indices = FxHashMap::<u32, Vec<u32>>::default();
             for pick in order.phase_picks(stream, end) {
                 indices.entry(pick.shard).or_default().push(pick.index);
             }
             indices.into_iter().map(|(shard, own)| (shard, Arc::new(Subset::new(own)))).collect()
         });
-        choices.get(&unit.shard).cloned()
+        subsets.get(&key.shard).cloned()
     }
 
     pub fn release_before(&self, cursors: &Cursors) {

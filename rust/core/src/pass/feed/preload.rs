@@ -1,7 +1,8 @@
 //! Loads shards before the batches that need them, so that a new window causes no pause.
 //!
-//! It samples the plan ahead instead of listing the windows' shards, because a rank reads only some
-//! lanes. A shard that it misses is loaded on demand.
+//! Threads called *preloaders* do this. They find the shards with *probes*, short runs of the
+//! plan's coming samples, and not by listing each window's shards, because a rank reads only some
+//! lanes. A shard that they miss is loaded when its chunk is gathered.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,20 +12,22 @@ use std::thread::Thread;
 
 use rustc_hash::FxHashMap;
 
-use super::{Feed, distinct_units};
+use super::Feed;
+use super::chunk::distinct_keys;
 use crate::catalog::stream_files::Caching;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::order::{Plan, ShardKey};
-use crate::shards::loader::{Effort, Request};
+use crate::shards::request::{Effort, Request};
 use crate::shards::shard::Shard;
 use crate::storage::pool::Outcome;
 use crate::sys::locked;
 
 const PROBE_LEN: u64 = 256;
+/// A *period* is the samples in which every lane gets through about one shard.
 const PROBES_PER_PERIOD: u64 = 16;
 /// The lanes' last windows are about this many periods long, and need no new shard.
 const CLOSING_PERIODS: u64 = 8;
-/// Enough to meet nearly every shard of the first windows.
+/// This many of the next epoch's samples touch nearly every shard of its first windows.
 const OPENING_LEN: u64 = 1024;
 /// What is downloaded at once for each CPU, and the most of one shard.
 const BYTES_IN_FLIGHT: u64 = 48 << 20;
@@ -41,22 +44,22 @@ pub(super) struct Preloads {
 #[derive(Default)]
 struct State {
     /// Where the next probe starts.
-    scouted: u64,
+    probed: u64,
     /// In order of need.
     queue: VecDeque<Preload>,
     /// What is queued or under way, and what has failed.
     asked: FxHashMap<ShardKey, Option<Error>>,
     /// The next epoch's plan, until its first shards are queued.
     following: Option<Plan>,
-    /// Pins on those.
-    opening: Vec<Arc<Shard>>,
+    /// Those first shards, held so that they are not evicted before the next epoch.
+    next_epoch_shards: Vec<Arc<Shard>>,
 }
 
 struct Preload {
     /// `None` for a shard of the next epoch.
-    unit: Option<ShardKey>,
-    want: Request,
-    /// The sample by which it is needed. After that, the reader has seen to it.
+    key: Option<ShardKey>,
+    request: Request,
+    /// The sample by which it is needed. After that, its chunk has loaded it.
     due: u64,
 }
 
@@ -65,10 +68,10 @@ impl Preloads {
         Self { state: Mutex::new(State { following, ..State::default() }), ..Self::default() }
     }
 
-    /// Whether a scout is to get the unit, or why it could not.
-    pub fn is_pending(&self, unit: ShardKey) -> Result<bool> {
+    /// Whether a preloader is to load the shard, or why it could not.
+    pub fn is_pending(&self, key: ShardKey) -> Result<bool> {
         let state = locked(&self.state);
-        state.asked.get(&unit).map_or(Ok(false), |failure| failure.clone().map_or(Ok(true), Err))
+        state.asked.get(&key).map_or(Ok(false), |failure| failure.clone().map_or(Ok(true), Err))
     }
 }
 
@@ -88,11 +91,11 @@ impl Feed {
     }
 
     pub fn set_preloaders(&self, threads: Vec<Thread>) {
-        let _ = self.errands.preloaders.set(threads);
+        let _ = self.preloads.preloaders.set(threads);
     }
 
     pub fn wake_preloaders(&self) {
-        self.errands.preloaders.get().into_iter().flatten().for_each(Thread::unpark);
+        self.preloads.preloaders.get().into_iter().flatten().for_each(Thread::unpark);
     }
 
     /// How many chunks the reader may consume before preloaders have more to do.
@@ -102,139 +105,142 @@ impl Feed {
 
     /// Works until it is far enough ahead, or there is no room.
     pub fn preload(&self, interrupt: Interrupt) -> Result<()> {
-        // The errands that another process is at, which are tried again between the others.
-        let mut watched = VecDeque::new();
+        // The preloads that another process is working on, which are tried again between the
+        // others.
+        let mut elsewhere = VecDeque::new();
         let mut has_room = true;
         loop {
             Error::check(interrupt)?;
-            let errand = has_room.then(|| self.next_errand(interrupt)).flatten();
-            match errand {
-                None if watched.is_empty() => return Ok(()),
-                None => self.store.pause(interrupt)?,
+            let preload = has_room.then(|| self.next_preload(interrupt)).flatten();
+            match preload {
+                None if elsewhere.is_empty() => return Ok(()),
+                None => self.open.pause(interrupt)?,
                 Some(_) => {}
             }
-            let again = if errand.is_none() { watched.len() } else { 1.min(watched.len()) };
-            for errand in Vec::from_iter(errand.into_iter().chain(watched.drain(..again))) {
-                match self.run(&errand, Effort::IfThereIsRoom, interrupt) {
+            let again = if preload.is_none() { elsewhere.len() } else { 1.min(elsewhere.len()) };
+            for preload in Vec::from_iter(preload.into_iter().chain(elsewhere.drain(..again))) {
+                match self.run(&preload, Effort::IfThereIsRoom, interrupt) {
                     Outcome::Got(()) => {}
-                    Outcome::Later => watched.push_back(errand),
+                    Outcome::Later => elsewhere.push_back(preload),
                     Outcome::NoRoom => has_room = false,
                 }
             }
         }
     }
 
-    /// Has the preloaders get units that the sample at `due` needs.
-    pub(super) fn ask_preloaders(&self, mut units: Vec<ShardKey>, due: u64, interrupt: Interrupt) {
-        units.retain(|&unit| !self.is_read_singly(unit));
+    /// Has the preloaders load the shards that the sample at `due` needs.
+    pub(super) fn ask_preloaders(&self, mut keys: Vec<ShardKey>, due: u64, interrupt: Interrupt) {
+        keys.retain(|&key| !self.is_read_singly(key));
         {
-            let (mut state, held) = (locked(&self.errands.state), locked(&self.held));
-            units.retain(|unit| !held.shards.contains_key(unit) && !state.asked.contains_key(unit));
-            state.asked.extend(units.iter().map(|&unit| (unit, None)));
+            let (mut state, held) = (locked(&self.preloads.state), locked(&self.held));
+            keys.retain(|key| !held.shards.contains_key(key) && !state.asked.contains_key(key));
+            state.asked.extend(keys.iter().map(|&key| (key, None)));
         }
-        let errand = |unit| Preload { unit: Some(unit), want: self.want(unit), due };
-        self.enqueue(units.into_iter().map(errand).collect(), interrupt);
+        let preload = |key| Preload { key: Some(key), request: self.request(key), due };
+        self.enqueue(keys.into_iter().map(preload).collect(), interrupt);
     }
 
-    fn enqueue(&self, mut errands: Vec<Preload>, interrupt: Interrupt) {
+    /// Takes at once what the pool has, and queues the rest in order of need.
+    fn enqueue(&self, mut preloads: Vec<Preload>, interrupt: Interrupt) {
         // What is already decoded is pinned first, so that making room cannot evict it.
-        errands.retain(|e| matches!(self.run(e, Effort::OnlyIfPooled, interrupt), Outcome::Later));
-        let queue = &mut locked(&self.errands.state).queue;
-        for errand in errands {
-            queue.insert(queue.partition_point(|other| other.due <= errand.due), errand);
+        preloads.retain(|e| matches!(self.run(e, Effort::OnlyIfPooled, interrupt), Outcome::Later));
+        let queue = &mut locked(&self.preloads.state).queue;
+        for preload in preloads {
+            queue.insert(queue.partition_point(|other| other.due <= preload.due), preload);
         }
     }
 
-    fn run(&self, errand: &Preload, effort: Effort, interrupt: Interrupt) -> Outcome<()> {
-        self.early.share_lookup(&errand.want);
-        let is_due = self.cursor.load(Relaxed) < errand.due;
-        let prepared = is_due.then(|| self.store.prepare(&errand.want, effort, interrupt));
+    fn run(&self, preload: &Preload, effort: Effort, interrupt: Interrupt) -> Outcome<()> {
+        self.early.share_lookup(&preload.request);
+        let is_due = self.cursor.load(Relaxed) < preload.due;
+        let prepared = is_due.then(|| self.open.preload(&preload.request, effort, interrupt));
         let (mut outcome, mut failure) = (Outcome::Got(()), None);
-        match (prepared, errand.unit) {
+        match (prepared, preload.key) {
             (Some(Ok(Outcome::Later)), _) => return Outcome::Later,
             (Some(Ok(Outcome::NoRoom)), _) => outcome = Outcome::NoRoom,
-            (Some(Ok(Outcome::Got(shard))), Some(unit)) => self.hold(unit, shard),
+            (Some(Ok(Outcome::Got(shard))), Some(key)) => self.hold(key, shard),
             (Some(Ok(Outcome::Got(shard))), None) => {
-                locked(&self.errands.state).opening.push(shard)
+                locked(&self.preloads.state).next_epoch_shards.push(shard)
             }
             // The batch that needs the shard reports it.
             (Some(Err(error)), _) => failure = Some(error).filter(|e| e.kind != Kind::Interrupted),
             (None, _) => {}
         }
-        if let Some(unit) = errand.unit {
-            let asked = &mut locked(&self.errands.state).asked;
+        if let Some(key) = preload.key {
+            let asked = &mut locked(&self.preloads.state).asked;
             match failure {
-                Some(_) => asked.insert(unit, failure),
-                None => asked.remove(&unit),
+                Some(_) => asked.insert(key, failure),
+                None => asked.remove(&key),
             };
         }
         outcome
     }
 
-    fn next_errand(&self, interrupt: Interrupt) -> Option<Preload> {
+    fn next_preload(&self, interrupt: Interrupt) -> Option<Preload> {
         loop {
-            let mut state = locked(&self.errands.state);
+            let mut state = locked(&self.preloads.state);
             let cursor = self.cursor.load(Relaxed);
-            if let Some(errand) = state.queue.pop_front() {
+            if let Some(preload) = state.queue.pop_front() {
                 if !state.queue.is_empty() {
                     self.wake_preloaders();
                 }
-                return Some(errand);
-            } else if let Some(probe) = self.next_probe(&mut state.scouted, cursor) {
+                return Some(preload);
+            } else if let Some(probe) = self.next_probe(&mut state.probed, cursor) {
                 drop(state);
-                let (units, _) =
-                    distinct_units(&self.picks(probe.clone()), &self.phases(probe.clone()));
-                let is_held = |unit| locked(&self.held).shards.contains_key(unit);
+                let keys = self.keys(probe.clone());
+                let is_held = |key| locked(&self.held).shards.contains_key(key);
                 // Other readers may be short of the cache's room, even if this one needs nothing.
-                if self.catalog().cache.is_some() || !units.iter().all(is_held) {
-                    self.release_spent(probe.end);
-                    self.ask_preloaders(units, probe.end, interrupt);
+                if self.catalog().cache.is_some() || !keys.iter().all(is_held) {
+                    self.release_finished(probe.end);
+                    self.ask_preloaders(keys, probe.end, interrupt);
                 }
             } else {
                 let is_closing =
                     self.samples - cursor <= CLOSING_PERIODS * self.plan.shard_period();
                 let following = state.following.take_if(|_| is_closing)?;
                 drop(state);
-                self.release_spent(self.samples);
-                self.enqueue(self.opening_errands(&following), interrupt);
+                self.release_finished(self.samples);
+                self.enqueue(self.next_epoch_preloads(&following), interrupt);
             }
             Error::check(interrupt).ok()?;
         }
     }
 
-    fn opening_errands(&self, following: &Plan) -> Vec<Preload> {
-        let (mut units, _) = distinct_units(&following.documents(0..OPENING_LEN).0, &[]);
+    fn next_epoch_preloads(&self, following: &Plan) -> Vec<Preload> {
+        let (mut keys, _) = distinct_keys(&following.documents(0..OPENING_LEN).0, &[]);
         // Many jobs read their data once, and then a download for the next epoch is a waste.
         let may_download = self.plan.order().is_repeat() && !self.plan.order().has_phases();
         let held = locked(&self.held);
-        units.retain(|unit| {
-            let is_staged = self.catalog().files_of(unit.shard).caching != Caching::Never;
-            !held.shards.contains_key(unit)
-                && !self.is_read_singly(*unit)
-                && (may_download || !is_staged)
+        keys.retain(|key| {
+            let uses_cache = self.catalog().files_of(key.shard).caching != Caching::Never;
+            !held.shards.contains_key(key)
+                && !self.is_read_singly(*key)
+                && (may_download || !uses_cache)
         });
-        let errand = |unit: ShardKey| Preload {
-            unit: None,
-            want: Request::new(unit.shard, None),
+        let preload = |key: ShardKey| Preload {
+            key: None,
+            request: Request::new(key.shard, None),
             due: u64::MAX,
         };
-        units.into_iter().map(errand).collect()
+        keys.into_iter().map(preload).collect()
     }
 
-    fn next_probe(&self, scouted: &mut u64, cursor: u64) -> Option<Range<u64>> {
+    fn next_probe(&self, probed: &mut u64, cursor: u64) -> Option<Range<u64>> {
         let horizon = cursor.saturating_add(self.lead()).min(self.samples);
-        let start = cursor.max(*scouted);
-        *scouted = (start + self.stride()).min(horizon).max(start);
-        (start < horizon).then(|| start..(start + PROBE_LEN).min(*scouted))
+        let start = cursor.max(*probed);
+        *probed = (start + self.stride()).min(horizon).max(start);
+        (start < horizon).then(|| start..(start + PROBE_LEN).min(*probed))
     }
 
-    /// About one shard per lane, or per scout if those are more and there is room.
+    /// How many samples to look ahead: about one shard per lane, or per preloader if those are
+    /// more and there is room.
     fn lead(&self) -> u64 {
-        let preloaders = self.errands.preloaders.get().map_or(1, Vec::len) as u64;
+        let preloaders = self.preloads.preloaders.get().map_or(1, Vec::len) as u64;
         let periods = preloaders.div_ceil(self.plan.order().lanes());
         (self.plan.shard_period() * periods).min(self.room_len() / 2)
     }
 
+    /// The samples from one probe to the next.
     fn stride(&self) -> u64 {
         (self.plan.shard_period() / PROBES_PER_PERIOD).max(1)
     }

@@ -1,28 +1,30 @@
 //! The prefetch ring: threads gather a feed's chunks ahead of one consumer, who gets them in order.
 //!
-//! The consumer supplies the memory for large byte strings and pinned arrays, and when it would otherwise wait, it
-//! gathers too. It never opens, decodes or hashes a shard, so only a page fault or a `stat` can keep it from a signal.
-//! Threads that have nothing to gather work on the feed's checks.
+//! This file is the consumer's side. The consumer supplies the memory for large byte strings and
+//! pinned arrays, and gathers a chunk itself when it would otherwise wait. It never opens, decodes
+//! or hashes a shard, so only a page fault or a `stat` can keep it from answering a signal.
 
 mod pinned;
+mod slots;
+mod stall;
+mod threads;
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pinned::PinnedBlocks;
+use slots::{Slot, State};
+use stall::StallTimer;
+use threads::Shared;
 
 use crate::batch::{Allocate, Batch, Target};
-use crate::error::{Error, Interrupt, Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pass::feed::Feed;
 use crate::pass::meter::Meter;
-
-use crate::shards::check;
 use crate::sys::locked;
 
 /// Deep enough to wake threads rarely, and small enough to stay in the CPU's cache.
@@ -30,36 +32,10 @@ const RING_BYTES: u64 = 4 << 20;
 const MAX_DEPTH: u64 = 64;
 /// Extra threads get a slot each only while the ring stays below this.
 const MAX_RING_BYTES: u64 = 512 << 20;
+/// The consumer wakes this often to look for signals.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
-
-enum Slot<T> {
-    Queued { needs_loading: bool },
-    Busy,
-    WantsTargets(Batch<T>),
-    Fillable(Batch<T>),
-    Ready(Result<Batch<T>>),
-}
-
-struct State<T> {
-    slots: VecDeque<Slot<T>>,
-    /// The chunk in the front slot.
-    front: u64,
-    busy_threads: usize,
-    idle_threads: usize,
-    is_consumer_asleep: bool,
-    /// Whether the front chunk is ready, and waits for a check.
-    is_held_back: bool,
-}
-
-struct Shared<T> {
-    feed: Feed,
-    cpus: usize,
-    state: Mutex<State<T>>,
-    work_arrived: Condvar,
-    work_finished: Condvar,
-    is_stopped: AtomicBool,
-}
+/// How long dropping a ring waits for its threads.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub enum Poll<T> {
     Ready(Batch<T>),
@@ -76,10 +52,11 @@ pub struct Ring<T> {
     /// Each thread holds a sender, so this is disconnected once they have all ended.
     ended: Receiver<Infallible>,
     chunks_per_probe: u64,
-    /// Unless the caller has chosen the depth, or supplies no arrays.
+    /// Limits the pinned memory. `None` if the caller has chosen the depth, or supplies no arrays.
     pinned: Option<PinnedBlocks>,
     /// From this chunk on, none gets its targets before the next is handed over.
     over_budget: u64,
+    stall: StallTimer,
 }
 
 impl<T: Target> Ring<T> {
@@ -90,17 +67,9 @@ impl<T: Target> Ring<T> {
         let suited = (RING_BYTES / chunk_bytes).min(MAX_DEPTH).min(feed.most_depth());
         let pinned = (feed.is_supplied() && depth.is_none()).then(PinnedBlocks::default);
         let depth = depth.unwrap_or(suited.max(for_threads)) + u64::from(feed.is_supplied());
-        let slots = (0..depth.min(chunks)).map(|_| Slot::Queued { needs_loading: false }).collect();
-        let state = State {
-            slots,
-            front: 0,
-            busy_threads: 0,
-            idle_threads: 0,
-            is_consumer_asleep: false,
-            is_held_back: false,
-        };
         let (work_arrived, work_finished, is_stopped) = Default::default();
-        let (state, chunks_per_probe) = (Mutex::new(state), feed.chunks_per_probe());
+        let (state, chunks_per_probe) =
+            (Mutex::new(State::new(depth.min(chunks))), feed.chunks_per_probe());
         let shared =
             Arc::new(Shared { feed, cpus, state, work_arrived, work_finished, is_stopped });
         let (running, ended) = mpsc::channel();
@@ -112,6 +81,7 @@ impl<T: Target> Ring<T> {
             chunks_per_probe,
             pinned,
             over_budget: u64::MAX,
+            stall: StallTimer::default(),
         };
         let preloaders = (0..ring.shared.feed.preloaders(cpus))
             .map(|_| ring.spawn("shmstream-load", Shared::preload, running.clone()));
@@ -157,9 +127,9 @@ impl<T: Target> Ring<T> {
         let mut state = locked(&shared.state);
         let mut is_urgent = false;
         while let Some((chunk, Slot::WantsTargets(mut batch))) =
-            state.first_without_targets(self.over_budget).map(|place| state.take_at(place))
+            state.first_without_targets(self.over_budget).map(|index| state.take_at(index))
         {
-            let budget = shared.pinned_budget(chunk - state.front);
+            let budget = pinned_budget(chunk - state.front, shared.cpus);
             if self
                 .pinned
                 .as_mut()
@@ -252,8 +222,13 @@ impl<T: Target> Ring<T> {
             if shared.has_work_for_idle_thread(&state, 1) || state.is_held_back {
                 shared.work_arrived.notify_one();
             }
+            let (chunk, is_held_back, started) = (state.front, state.is_held_back, Instant::now());
             let woken = shared.work_finished.wait_timeout(state, LONGEST_WAIT);
             woken.unwrap_or_else(PoisonError::into_inner).0.is_consumer_asleep = false;
+            if let Some(waited) = self.stall.add(chunk, started.elapsed()) {
+                let cause = shared.feed.describe_wait(chunk, is_held_back);
+                log::warn!("the next batch has not come for {} s: {cause}", waited.as_secs());
+            }
         }
     }
 }
@@ -266,166 +241,17 @@ impl<T> Drop for Ring<T> {
         self.shared.work_arrived.notify_all();
         self.threads.iter().for_each(|handle| handle.thread().unpark());
         // A thread that is stuck on a stalled file system is left to end by itself.
-        if self.ended.recv_timeout(STOP_PATIENCE) == Err(RecvTimeoutError::Disconnected) {
+        if self.ended.recv_timeout(STOP_TIMEOUT) == Err(RecvTimeoutError::Disconnected) {
             self.threads.drain(..).for_each(|thread| drop(thread.join()));
         }
     }
 }
 
-impl<T> Slot<T> {
-    fn is_work(&self) -> bool {
-        matches!(self, Self::Queued { .. } | Self::Fillable(_))
-    }
-}
-
-impl<T> State<T> {
-    fn take(&mut self, suits: impl Fn(&Slot<T>) -> bool) -> Option<(u64, Slot<T>)> {
-        self.slots.iter().position(suits).map(|place| self.take_at(place))
-    }
-
-    fn take_at(&mut self, place: usize) -> (u64, Slot<T>) {
-        (self.front + place as u64, std::mem::replace(&mut self.slots[place], Slot::Busy))
-    }
-
-    /// The place of the first chunk before `end` that wants them.
-    fn first_without_targets(&self, end: u64) -> Option<usize> {
-        let place = self.slots.iter().position(|slot| matches!(slot, Slot::WantsTargets(_)));
-        place.filter(|&place| self.front + (place as u64) < end)
-    }
-
-    /// The first chunk does not share its CPUs and its disk with checks, unless it waits for them.
-    fn allows_checks(&self) -> bool {
-        self.front > 0 || self.is_held_back
-    }
-
-    fn put(&mut self, chunk: u64, slot: Slot<T>) {
-        self.slots[(chunk - self.front) as usize] = slot;
-    }
-}
-
-impl<T: Target> Shared<T> {
-    /// The consumer keeps one CPU while it is awake, unless the batches need them all.
-    fn has_free_cpu(&self, state: &State<T>) -> bool {
-        state.busy_threads
-            < (self.cpus - usize::from(!state.is_consumer_asleep && !self.feed.is_slow())).max(1)
-    }
-
-    fn has_work_for_idle_thread(&self, state: &State<T>, least_work: usize) -> bool {
-        state.idle_threads > 0
-            && self.has_free_cpu(state)
-            && (state.slots.iter().filter(|slot| slot.is_work()).count() >= least_work
-                || state.allows_checks() && self.feed.has_check_to_work_on())
-    }
-
-    /// What the allocator may grow to for a chunk that is so far from the front.
-    fn pinned_budget(&self, ahead: u64) -> u64 {
-        match ahead {
-            0..2 => u64::MAX,
-            _ if ahead <= self.cpus as u64 + 1 => MAX_RING_BYTES,
-            _ => RING_BYTES,
-        }
-    }
-
-    fn wake_thread(&self, state: MutexGuard<State<T>>, least_work: usize) {
-        if self.has_work_for_idle_thread(&state, least_work) {
-            drop(state);
-            self.work_arrived.notify_one();
-        }
-    }
-
-    fn work(&self) {
-        let is_stopped = || self.is_stopped.load(Relaxed);
-        let mut state = locked(&self.state);
-        while !is_stopped() {
-            let taken = self.has_free_cpu(&state).then(|| state.take(Slot::is_work)).flatten();
-            let Some((chunk, slot)) = taken else {
-                state = self.check_or_sleep(state, &is_stopped);
-                continue;
-            };
-            state.busy_threads += 1;
-            self.wake_thread(state, 1);
-            let slot = self.process(chunk, slot, Some(&is_stopped));
-            state = locked(&self.state);
-            state.busy_threads -= 1;
-            let concerns_consumer = chunk == state.front || matches!(slot, Slot::WantsTargets(_));
-            state.put(chunk, slot);
-            if state.is_consumer_asleep && concerns_consumer {
-                state.is_consumer_asleep = false;
-                self.work_finished.notify_one();
-            }
-        }
-    }
-
-    fn check_or_sleep<'a>(
-        &'a self,
-        mut state: MutexGuard<'a, State<T>>,
-        is_stopped: Interrupt,
-    ) -> MutexGuard<'a, State<T>> {
-        let may_check =
-            state.allows_checks() && self.has_free_cpu(&state) && self.feed.has_pending_checks();
-        if may_check {
-            state.busy_threads += 1;
-            self.wake_thread(state, 1);
-            let has_worked = self.feed.work_on_check(is_stopped);
-            state = locked(&self.state);
-            state.busy_threads -= 1;
-            let is_let_through = || !matches!(self.feed.may_hand_over(state.front), Ok(false));
-            if state.is_held_back && state.is_consumer_asleep && is_let_through() {
-                state.is_consumer_asleep = false;
-                self.work_finished.notify_one();
-            }
-            if has_worked
-                || is_stopped()
-                || self.has_free_cpu(&state) && state.slots.iter().any(Slot::is_work)
-            {
-                return state;
-            }
-        }
-        state.idle_threads += 1;
-        // Nothing tells when another process has finished a check.
-        state = match may_check {
-            true => {
-                self.work_arrived
-                    .wait_timeout(state, check::POLL)
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .0
-            }
-            false => self.work_arrived.wait(state).unwrap_or_else(PoisonError::into_inner),
-        };
-        state.idle_threads -= 1;
-        state
-    }
-
-    fn preload(&self) {
-        let is_stopped = || self.is_stopped.load(Relaxed);
-        // The first chunk's shards come first.
-        thread::park();
-        while !is_stopped() && self.feed.preload(&is_stopped).is_ok() {
-            thread::park();
-        }
-    }
-
-    fn process(&self, chunk: u64, slot: Slot<T>, interrupt: Option<Interrupt>) -> Slot<T> {
-        let process = || match slot {
-            Slot::Fillable(mut batch) => {
-                Slot::Ready(self.feed.fill(&mut batch, interrupt).map(|()| batch))
-            }
-            _ => match self.feed.gather(chunk, interrupt).transpose() {
-                None => Slot::Queued { needs_loading: true },
-                Some(Ok(batch)) if batch.wants_targets() => Slot::WantsTargets(batch),
-                Some(gathered) => Slot::Ready(gathered),
-            },
-        };
-        match catch_unwind(AssertUnwindSafe(process)) {
-            Ok(Slot::Ready(Err(error))) if self.feed.recovers_from(&error) => {
-                Slot::Queued { needs_loading: true }
-            }
-            Ok(slot) => slot,
-            Err(_) => {
-                let message =
-                    "a bug in shmstream stopped a prefetch thread: see the panic on stderr";
-                Slot::Ready(Err(Error::new(Kind::Usage, message)))
-            }
-        }
+/// What the pinned allocator may grow to for a chunk that is this far `ahead` of the front.
+fn pinned_budget(ahead: u64, cpus: usize) -> u64 {
+    match ahead {
+        0..2 => u64::MAX,
+        _ if ahead <= cpus as u64 + 1 => MAX_RING_BYTES,
+        _ => RING_BYTES,
     }
 }

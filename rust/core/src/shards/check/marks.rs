@@ -28,7 +28,7 @@ pub struct Mark<'a> {
 impl<'a> Mark<'a> {
     pub fn of(shard: &InPlace, hash: &str, catalog: &'a Catalog, job: Option<&'a Region>) -> Self {
         let stream = catalog.stream_of(shard.number);
-        let offset = stream.place_of(shard.number) as u64 * size_of::<u64>() as u64;
+        let offset = stream.index_of(shard.number) as u64 * size_of::<u64>() as u64;
         let value = xxh3_64(&[&shard.file.identity().to_le_bytes(), hash.as_bytes()].concat());
         Self { stream, job, offset, value }
     }

@@ -14,6 +14,7 @@ pub use pending::PendingCheck;
 use crate::catalog::Catalog;
 use crate::error::{Error, Interrupt, Result};
 use crate::io::hash::Hasher;
+use crate::shards::activity::{Activities, Activity};
 use crate::shards::in_place::InPlace;
 use crate::shards::shard::{Shard, TRUNCATED};
 use crate::storage::pool::STALL;
@@ -26,14 +27,15 @@ use crate::sys::now;
 pub const POLL: Duration = Duration::from_millis(2);
 /// About a tenth of a millisecond, which is how long a batch may have to wait for the thread.
 const STEP_BYTES: usize = 512 << 10;
-/// Mapped bytes can change, so they are hashed from a copy. This much stays in the first cache.
+/// Mapped bytes can change, so they are hashed from a copy. This much fits the CPU's L1 cache.
 const PIECE_BYTES: usize = 16 << 10;
 /// A process whose hashing stands still for this long is stopped, or busy with its batches.
-const PATIENCE: Duration = Duration::from_millis(250);
+const MAX_STANDSTILL: Duration = Duration::from_millis(250);
 
 pub struct Checker {
     catalog: Arc<Catalog>,
     job: Option<Arc<Region>>,
+    activities: Activities,
     pub hashed_bytes: AtomicU64,
 }
 
@@ -43,7 +45,7 @@ pub struct Check {
     hashing: Option<Hashing>,
     /// Tells the node's other processes to leave the shard to this one.
     claim: Option<LockFile>,
-    watch: Option<Watch>,
+    other: Option<OtherProgress>,
 }
 
 struct Hashing {
@@ -53,9 +55,9 @@ struct Hashing {
 }
 
 /// What we have seen of another process's work on the shard.
-struct Watch {
+struct OtherProgress {
     progress: u64,
-    moved: Instant,
+    changed: Instant,
     since: Instant,
 }
 
@@ -63,26 +65,27 @@ struct Watch {
 pub enum Step {
     Finished,
     Advanced,
-    /// Another process is at it.
+    /// Another process is hashing the shard.
     Later,
 }
 
 impl Check {
     /// Leaves the shard to others, until the next step.
     pub fn pause(&mut self) {
-        (self.claim, self.watch) = (None, None);
+        (self.claim, self.other) = (None, None);
     }
 
-    /// Whether to hash the shard here: no other process is, or it has had its time.
-    fn take_turn(&mut self, job: &Region, number: u64) -> bool {
+    /// Whether to hash the shard here: no other process is, or that one is too slow.
+    fn claim_or_take_over(&mut self, job: &Region, number: u64) -> bool {
         match job.lock(number, Access::Exclusive) {
             Ok(None) => {
                 let (progress, now) = (job.progress(number).load(Relaxed), Instant::now());
-                let watch = self.watch.get_or_insert(Watch { progress, moved: now, since: now });
-                if watch.progress != progress {
-                    (watch.progress, watch.moved) = (progress, now);
+                let other =
+                    self.other.get_or_insert(OtherProgress { progress, changed: now, since: now });
+                if other.progress != progress {
+                    (other.progress, other.changed) = (progress, now);
                 }
-                now - watch.moved > PATIENCE || now - watch.since > STALL
+                now - other.changed > MAX_STANDSTILL || now - other.since > STALL
             }
             claim => {
                 self.claim = claim.unwrap_or_default();
@@ -93,16 +96,17 @@ impl Check {
 }
 
 impl Checker {
-    pub fn new(catalog: Arc<Catalog>, job: Option<Arc<Region>>) -> Self {
-        Self { catalog, job, hashed_bytes: AtomicU64::new(0) }
+    pub fn new(catalog: Arc<Catalog>, job: Option<Arc<Region>>, activities: Activities) -> Self {
+        Self { catalog, job, activities, hashed_bytes: AtomicU64::new(0) }
     }
 
-    /// Returns with the verdict.
+    /// Checks the shard to the end. Fails if it is damaged.
     pub fn finish(&self, shard: &Shard, interrupt: Interrupt) -> Result<()> {
         self.finish_all([shard], |_, error| error, interrupt)
     }
 
-    /// While others check some of them, this thread checks the rest. `name_sample` gets a shard's place.
+    /// While others check some of them, this thread checks the rest.
+    /// `name_sample` adds to an error, and gets the index of the shard that failed.
     pub fn finish_all<'a>(
         &self,
         shards: impl IntoIterator<Item = &'a Shard>,
@@ -114,6 +118,8 @@ impl Checker {
         let mut taken_by_others = 0;
         while let Some((at, shard, check)) = left.front_mut() {
             Error::check(interrupt)?;
+            let number = shard.in_place.as_ref().map(|in_place| in_place.number);
+            let _activity = number.map(|number| self.activities.begin(number, Activity::Hashing));
             match self.step(shard, check).map_err(|error| name_sample(*at, error))? {
                 Step::Finished => drop(left.pop_front()),
                 Step::Advanced => {}
@@ -129,18 +135,18 @@ impl Checker {
         Ok(())
     }
 
-    /// Fails if the shard is damaged.
+    /// Hashes the next piece of the shard. Fails if the shard is damaged.
     pub fn step(&self, shard: &Shard, check: &mut Check) -> Result<Step> {
-        let Some(place) = &shard.in_place else { return Ok(Step::Finished) };
-        let conclude = |verdict| place.verdict.get_or_init(|| verdict).clone();
-        let listed = self.catalog.shard(place.number).raw.hash;
-        let Some((algorithm, listed)) = listed.filter(|_| place.verdict.get().is_none()) else {
+        let Some(in_place) = &shard.in_place else { return Ok(Step::Finished) };
+        let conclude = |verdict| in_place.verdict.get_or_init(|| verdict).clone();
+        let listed = self.catalog.shard(in_place.number).raw.hash;
+        let Some((algorithm, listed)) = listed.filter(|_| in_place.verdict.get().is_none()) else {
             return conclude(Ok(())).map(|()| Step::Finished);
         };
         let job = self.job.as_deref();
-        let mark = Mark::of(place, listed, &self.catalog, job);
+        let mark = Mark::of(in_place, listed, &self.catalog, job);
         if check.claim.is_none() {
-            let is_ours = job.is_none_or(|job| check.take_turn(job, mark.value));
+            let is_ours = job.is_none_or(|job| check.claim_or_take_over(job, mark.value));
             // After the claim, because its last holder may have just finished.
             if mark.is_set() {
                 return conclude(Ok(())).map(|()| Step::Finished);
@@ -156,20 +162,23 @@ impl Checker {
             check.hashing = Some(hashing);
             return Ok(Step::Advanced);
         }
-        let compared = place.file.compare_hash(hashing.hasher, (algorithm, listed));
-        place.stat();
+        let compared = in_place.file.compare_hash(hashing.hasher, (algorithm, listed));
+        in_place.stat();
         // A second write in the same tick of the clock could leave the version as it is.
-        if compared.is_ok() && !place.has_changed() && !place.file.is_newer_than(hashing.started) {
+        if compared.is_ok()
+            && !in_place.has_changed()
+            && !in_place.file.is_newer_than(hashing.started)
+        {
             mark.set();
         }
-        conclude(compared.map_err(|error| self.explain(shard, place, error)))?;
+        conclude(compared.map_err(|error| self.explain(shard, in_place, error)))?;
         Ok(Step::Finished)
     }
 
-    fn explain(&self, shard: &Shard, place: &InPlace, mismatch: Error) -> Error {
-        if self.catalog.files_of(place.number).has_another_index() {
+    fn explain(&self, shard: &Shard, in_place: &InPlace, mismatch: Error) -> Error {
+        if self.catalog.files_of(in_place.number).has_another_index() {
             Error::changed(&shard.path)
-        } else if place.has_shrunk() || !(shard.bytes.is_intact() || place.is_outdated()) {
+        } else if in_place.has_shrunk() || !(shard.bytes.is_intact() || in_place.is_outdated()) {
             Error::corrupt(&shard.path, TRUNCATED)
         } else {
             mismatch
@@ -178,7 +187,7 @@ impl Checker {
 }
 
 impl Hashing {
-    /// Returns by how many bytes.
+    /// Hashes one step further, and returns by how many bytes.
     fn advance(&mut self, shard: &Shard) -> usize {
         arm_guard();
         let mut buffer = [0; PIECE_BYTES];

@@ -14,7 +14,7 @@ pub struct PendingCheck {
     pub pick: Pick,
     pub chunk: u64,
     pub check: Check,
-    /// Set while another process is at it.
+    /// Set while another process is hashing the shard.
     pub retry_at: Option<Instant>,
     /// How many passes have left it undone.
     pub passes: u32,
@@ -25,7 +25,7 @@ impl PendingCheck {
         Self { shard, pick, chunk, check: Check::default(), retry_at: None, passes: 0 }
     }
 
-    pub fn place(&self) -> &InPlace {
+    pub fn in_place(&self) -> &InPlace {
         self.shard.in_place.as_ref().expect("only a shard in place is checked")
     }
 }

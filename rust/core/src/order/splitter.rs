@@ -1,7 +1,8 @@
 //! Which of a global batch's draws go to which rank.
 //!
-//! Every lane of every stream has a home among the order's lanes. A batch is sorted by home and cut
-//! into pieces, so that neighbouring ranks keep to the same shards.
+//! Every lane of every stream is assigned one of the order's lanes, its *sort lane*. A batch is
+//! sorted by that and cut into one piece per rank, so that neighbouring ranks keep to the same
+//! shards.
 
 use std::ops::Range;
 
@@ -12,22 +13,22 @@ use super::cycle::draws_in_lane;
 use super::permutation::{GOLDEN_RATIO, derive, permute};
 use super::schedule::{Cursors, Draw};
 
-pub(super) struct Dealer {
-    /// In order of home.
-    tracks: Vec<Track>,
+pub(super) struct BatchSplitter {
+    /// In order of sort lane.
+    stream_lanes: Vec<StreamLane>,
     key: u64,
 }
 
 /// The draws of a stream that read one of its lanes.
-struct Track {
-    home: u64,
+struct StreamLane {
+    sort_lane: u64,
     stream: usize,
     lane: u64,
     lanes: u64,
     offset: u64,
 }
 
-impl Track {
+impl StreamLane {
     /// Its draws between the cursors, as counted within the lane.
     #[inline]
     fn span(&self, from: &Cursors, to: &Cursors) -> Range<u64> {
@@ -42,44 +43,44 @@ impl Track {
     }
 }
 
-impl Dealer {
-    pub fn new(streams: &[Stream], homes: u64, seed: u64) -> Self {
-        let mut tracks = Vec::new();
+impl BatchSplitter {
+    pub fn new(streams: &[Stream], sort_lanes: u64, seed: u64) -> Self {
+        let mut stream_lanes = Vec::new();
         for (number, stream) in streams.iter().enumerate().filter(|(_, s)| s.weight > 0) {
-            let lanes = if stream.shape.is_global() { homes } else { stream.shape.lanes };
-            // Streams with few lanes spread out over the homes, and move on with each round.
+            let lanes = if stream.shape.is_global() { sort_lanes } else { stream.shape.lanes };
+            // Streams with few lanes spread out over the sort lanes, and move on with each round.
             let turn = (number as u64).wrapping_add(stream.round).wrapping_mul(GOLDEN_RATIO);
-            let shift = ((turn >> 32) * homes) >> 32;
-            tracks.extend((0..lanes).map(|lane| {
-                let home = (lane * homes + shift) / lanes;
-                Track { home, stream: number, lane, lanes, offset: stream.offset }
+            let shift = ((turn >> 32) * sort_lanes) >> 32;
+            stream_lanes.extend((0..lanes).map(|lane| {
+                let sort_lane = (lane * sort_lanes + shift) / lanes;
+                StreamLane { sort_lane, stream: number, lane, lanes, offset: stream.offset }
             }));
         }
-        tracks.sort_by_key(|track| track.home);
-        Self { tracks, key: derive(1, seed) }
+        stream_lanes.sort_by_key(|stream_lane| stream_lane.sort_lane);
+        Self { stream_lanes, key: derive(1, seed) }
     }
 
     /// Sorts the draws between the cursors, and appends that `piece` of them.
-    pub fn deal(&self, from: &Cursors, to: &Cursors, piece: Range<u64>, draws: &mut Vec<Draw>) {
+    pub fn split(&self, from: &Cursors, to: &Cursors, piece: Range<u64>, draws: &mut Vec<Draw>) {
         let appended_from = draws.len();
         let mut spans = SmallVec::<[Range<u64>; 8]>::new();
         let mut passed = 0;
-        for home in self.tracks.chunk_by(|a, b| a.home == b.home) {
+        for sort_lane in self.stream_lanes.chunk_by(|a, b| a.sort_lane == b.sort_lane) {
             spans.clear();
-            spans.extend(home.iter().map(|track| track.span(from, to)));
+            spans.extend(sort_lane.iter().map(|stream_lane| stream_lane.span(from, to)));
             let count: u64 = spans.iter().map(|span| span.end - span.start).sum();
             let taken = piece.start.max(passed) - passed..piece.end.min(passed + count) - passed;
-            // Ranks that share a home must not each get a stream of their own.
-            let is_mixed = home.len() > 1 && taken != (0..count);
+            // Ranks that share a sort lane must not each get a stream of their own.
+            let is_mixed = sort_lane.len() > 1 && taken != (0..count);
             let key = is_mixed.then(|| derive(derive(self.key, from.iter().sum()), passed));
-            for place in taken {
-                let mut place = key.map_or(place, |key| permute(key, count, place));
-                for (track, span) in home.iter().zip(&spans) {
-                    if place < span.end - span.start {
-                        draws.push(track.draw(span.start + place));
+            for index in taken {
+                let mut index = key.map_or(index, |key| permute(key, count, index));
+                for (stream_lane, span) in sort_lane.iter().zip(&spans) {
+                    if index < span.end - span.start {
+                        draws.push(stream_lane.draw(span.start + index));
                         break;
                     }
-                    place -= span.end - span.start;
+                    index -= span.end - span.start;
                 }
             }
             passed += count;
@@ -90,13 +91,14 @@ impl Dealer {
         match from.len() {
             1 => draws[appended_from..].sort_unstable_by_key(|draw| draw.number),
             _ => draws[appended_from..].sort_unstable_by_key(|&Draw { stream, number }| {
-                (due(number - from[stream], to[stream] - from[stream]), stream)
+                (sort_key(number - from[stream], to[stream] - from[stream]), stream)
             }),
         }
     }
 
-    /// The same, when each stream has whole pieces between the cursors and none may be mixed.
-    pub fn deal_unmixed(
+    /// Like [`Self::split`], when each stream has whole pieces between the cursors and none may be
+    /// mixed.
+    pub fn split_unmixed(
         &self,
         from: &Cursors,
         to: &Cursors,
@@ -106,16 +108,18 @@ impl Dealer {
         let len = piece.end - piece.start;
         let mut pieces: Vec<_> = (0..from.len())
             .map(|stream| (stream, (to[stream] - from[stream]) / len))
-            .flat_map(|(stream, count)| (0..count).map(move |nth| (due(nth, count), stream, nth)))
+            .flat_map(|(stream, count)| {
+                (0..count).map(move |nth| (sort_key(nth, count), stream, nth))
+            })
             .collect();
         let (_, stream, nth) = *pieces.select_nth_unstable((piece.start / len) as usize).1;
         let mut only = from.clone();
         only[stream] = to[stream];
-        self.deal(from, &only, nth * len..(nth + 1) * len, draws);
+        self.split(from, &only, nth * len..(nth + 1) * len, draws);
     }
 }
 
 /// Sorts as `(nth + ½) / count` does.
-fn due(nth: u64, count: u64) -> u64 {
+fn sort_key(nth: u64, count: u64) -> u64 {
     ((nth as f64 + 0.5) / count as f64).to_bits()
 }

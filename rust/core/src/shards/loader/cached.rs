@@ -1,0 +1,96 @@
+//! Loads shards through the disk cache, or from the copies that the user has put in `local`.
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::ShardLoader;
+use crate::error::{Error, Interrupt, Kind, Result};
+use crate::shards::extract::{Extract, Input};
+use crate::shards::request::Request;
+use crate::shards::shard::{Residence, Shard};
+use crate::source::SourceFile;
+use crate::storage::cache::{Cache, Name};
+use crate::storage::pool::Outcome;
+use crate::storage::region::roots;
+use crate::sys::locked;
+
+impl ShardLoader {
+    /// Whether the shard needs no download.
+    pub fn is_cached(&self, request: &Request, interrupt: Interrupt) -> Result<bool> {
+        let name = self.cache_name(request, interrupt)?;
+        Ok(self.catalog.cache.as_ref().is_some_and(|cache| cache.contains(name))
+            || self.find_own_copy(request.number).is_some())
+    }
+
+    pub(super) fn load_cached(
+        &self,
+        cache: &Cache,
+        request: &Request,
+        interrupt: Interrupt,
+    ) -> Result<Outcome<Shard>> {
+        let (number, subset) = (request.number, request.subset.as_deref());
+        if let Some(shard) = self.map_own_copy(number, interrupt) {
+            return Ok(Outcome::Got(shard));
+        }
+        let (name, info) = (self.cache_name(request, interrupt)?, self.catalog.shard(number));
+        let sample_bytes = info.raw.bytes.div_ceil(info.samples.into());
+        let bytes = subset.map_or(info.raw.bytes, |subset| subset.expected_bytes(sample_bytes));
+        let (job, mut whole) = (self.pool.first_region(), None);
+        let cached =
+            cache.open_or_fill(name, bytes, job.as_deref(), interrupt, |interrupt, sink| {
+                let Some(subset) = subset else { return self.decode(request, interrupt, sink) };
+                let input = Input::Whole(whole.insert(self.decode_privately(request, interrupt)?));
+                let extract = Extract { number, subset, input }.read(&self.catalog, interrupt);
+                // A damaged shard stays whole, so that the error comes with the damaged sample.
+                sink(&extract.map_err(|error| Error::new(Kind::NoRoom, error))?)
+            })?;
+        if let (Outcome::NoRoom, Some(whole)) = (&cached, whole) {
+            return Ok(Outcome::Got(whole));
+        }
+        let source = request.known_file().filter(|_| info.stored().hash.is_none());
+        cached.and_then(|bytes| {
+            let file = source.map(|found| found.file.clone());
+            let shard = Shard::new(&self.catalog, number, file, bytes, Residence::Cache, subset);
+            shard.inspect_err(|_| cache.discard(name))
+        })
+    }
+
+    /// It depends on the hash in the index, or without one on the file's version.
+    fn cache_name(&self, request: &Request, interrupt: Interrupt) -> Result<Name> {
+        let number = request.number;
+        let (files, info) = (self.catalog.files_of(number), self.catalog.shard(number));
+        let content = match info.stored().hash {
+            Some((algorithm, hex)) => format!("{} {hex}", algorithm.name()),
+            // The part's tag, which is in `part_hash`, covers the versions of its files.
+            None if info.part.is_some_and(|part| !part.files.is_empty()) => String::new(),
+            None => {
+                let version = &request.file(&self.catalog, interrupt)?.file.version;
+                format!("{} {}", version.tag, u64::from(version.is_vague) * files.built_on.nonce)
+            }
+        };
+        let subset = request.subset.as_ref().map(|subset| subset.id);
+        let text = format!("{content} {} {subset:?} {}", info.raw.bytes, info.stored().name);
+        let key = xxh3_128(text.as_bytes()) ^ self.part_hash(number);
+        Ok(Name { place: files.source.identity(), key })
+    }
+
+    /// The user's own copy of a shard, if the index has a hash to check it by.
+    fn find_own_copy(&self, number: u32) -> Option<SourceFile> {
+        let info = self.catalog.shard(number);
+        let copies = self.catalog.files_of(number).own_copies.as_ref();
+        let copies = copies.filter(|_| info.raw.hash.is_some() && info.part.is_none())?;
+        SourceFile::find(copies, info.raw.name, &|| false).and_then(|f| f.listed_as(info.raw)).ok()
+    }
+
+    /// Maps the user's own copy, if there is one and it matches its hash.
+    fn map_own_copy(&self, number: u32, interrupt: Interrupt) -> Option<Shard> {
+        let is_untried = |file: &SourceFile| !locked(&self.bad_copies).contains(&file.identity());
+        let file = self.find_own_copy(number).filter(is_untried)?;
+        let shard = self.map(number, &file, roots::is_network(&file.path));
+        let checked =
+            shard.and_then(|shard| self.checker.finish(&shard, interrupt).map(|()| shard));
+        if checked.as_ref().is_err_and(|error| matches!(error.kind, Kind::Corrupt | Kind::Usage)) {
+            locked(&self.bad_copies).insert(file.identity());
+        }
+        checked.ok()
+    }
+}

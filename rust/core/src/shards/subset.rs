@@ -1,0 +1,60 @@
+//! Some of a shard's samples, and how they are stored without the others.
+//!
+//! The bytes of such an *extract* are the samples' records back to back, and then a table with the
+//! index and the end of each, as two `u32`, in order of index.
+
+use std::ops::Range;
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::sys::mapping::Bytes;
+
+const ROW_BYTES: usize = 2 * size_of::<u32>();
+
+pub struct Subset {
+    /// Ascending, each once.
+    pub indices: Vec<u32>,
+    /// A hash of the indices.
+    pub id: u128,
+}
+
+impl Subset {
+    pub fn new(indices: impl IntoIterator<Item = u32>) -> Self {
+        let mut indices = Vec::from_iter(indices);
+        indices.sort_unstable();
+        indices.dedup();
+        Self { id: xxh3_128(bytemuck::cast_slice(&indices)), indices }
+    }
+
+    /// About how large its extract is.
+    pub fn expected_bytes(&self, sample_bytes: u64) -> u64 {
+        self.indices.len() as u64 * (sample_bytes + ROW_BYTES as u64)
+    }
+
+    /// Appends the table to its `records`, which end at `ends`. `None` if they are too large.
+    pub(super) fn append_table(&self, mut records: Vec<u8>, ends: &[usize]) -> Option<Vec<u8>> {
+        records.try_reserve_exact(ends.len() * ROW_BYTES).ok()?;
+        for (&index, &end) in self.indices.iter().zip(ends) {
+            records.extend([index, u32::try_from(end).ok()?].map(u32::to_le_bytes).as_flattened());
+        }
+        records.shrink_to_fit();
+        Some(records)
+    }
+}
+
+/// Where sample `index` is in an extract of `count` samples. `None` if it is absent or damaged.
+pub(super) fn find_record(extract: &Bytes, count: usize, index: u32) -> Option<Range<usize>> {
+    let table = extract.size().checked_sub(count * ROW_BYTES)?;
+    let cell = |row, column| extract.u32_at(table + row * ROW_BYTES + column * ROW_BYTES / 2);
+    let mut rows = 0..count;
+    while rows.len() > 1 {
+        let middle = rows.start.midpoint(rows.end);
+        match cell(middle, 0)? <= index as usize {
+            true => rows.start = middle,
+            false => rows.end = middle,
+        }
+    }
+    let start = rows.start.checked_sub(1).map_or(Some(0), |previous| cell(previous, 1))?;
+    let end = cell(rows.start, 1)?;
+    (cell(rows.start, 0)? == index as usize && start <= end && end <= table).then_some(start..end)
+}
