@@ -13,6 +13,7 @@ use shmstream_core::sys::fork::Owned;
 
 use crate::convert::{Batch, Converter};
 use crate::errors::{UsageError, WorkerError, to_python};
+use crate::logging::attend;
 use crate::targets::{Pending, keep_freed_memory};
 
 /// How far a pass has been handed over. It outlives the pass, and holds none of its threads.
@@ -168,11 +169,12 @@ impl Pass {
         slot: &mut RingSlot,
         may_wait: bool,
     ) -> PyResult<Option<Batch>> {
-        let Some(ring) = &mut slot.0 else { return Ok(None) };
+        // The last chunks may have left something to log.
+        let Some(ring) = &mut slot.0 else { return attend(py).map(|()| None) };
         let mut waited = Duration::ZERO;
         loop {
             // Also when nothing is pending: a consumer such as `list` never looks for signals.
-            py.check_signals()?;
+            attend(py)?;
             match ring.poll(&mut |wish| Pending::new(py, wish, self.empty.as_ref()))? {
                 Poll::Ready(batch) => {
                     slot.stop_if_finished();
