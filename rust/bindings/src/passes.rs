@@ -13,6 +13,7 @@ use shmstream_core::sys::fork::Owned;
 
 use crate::convert::{Batch, Converter};
 use crate::errors::{UsageError, WorkerError, to_python};
+use crate::logging::attend;
 use crate::targets::{Pending, keep_freed_memory};
 
 /// How far a pass has been handed over. It outlives the pass, and holds none of its threads.
@@ -64,7 +65,7 @@ impl Tally {
     }
 }
 
-/// It outlives its pass.
+/// Where a pass's time has gone. It outlives the pass.
 #[pyclass(frozen, module = "shmstream._native")]
 pub struct Meter(Arc<meter::Meter>);
 
@@ -85,8 +86,10 @@ pub struct Pass {
     empty: Option<Py<PyAny>>,
     meter: Arc<meter::Meter>,
     progress: Owned<Mutex<Progress>>,
+    /// Why the rest of the pass must raise, if it must.
     refusal: OnceLock<String>,
     timeout: OnceLock<Duration>,
+    /// Counts the samples that are handed over, with what to call when its count is due.
     follower: OnceLock<(Py<Tally>, Py<PyAny>)>,
 }
 
@@ -166,11 +169,12 @@ impl Pass {
         slot: &mut RingSlot,
         may_wait: bool,
     ) -> PyResult<Option<Batch>> {
-        let Some(ring) = &mut slot.0 else { return Ok(None) };
+        // The last chunks may have left something to log.
+        let Some(ring) = &mut slot.0 else { return attend(py).map(|()| None) };
         let mut waited = Duration::ZERO;
         loop {
             // Also when nothing is pending: a consumer such as `list` never looks for signals.
-            py.check_signals()?;
+            attend(py)?;
             match ring.poll(&mut |wish| Pending::new(py, wish, self.empty.as_ref()))? {
                 Poll::Ready(batch) => {
                     slot.stop_if_finished();
