@@ -34,7 +34,7 @@ class FileLock:
 
     def __init__(self, path: Path, waits: bool) -> None:
         self._path = path
-        # The file begins with it, so that the directory can be recognised under another name.
+        # The file begins with this, so that the directory can be recognised under another name.
         self.token = secrets.token_hex(16).encode()
         # False on a file system that has no locks, as some clusters have.
         self.is_exclusive = True
@@ -42,16 +42,36 @@ class FileLock:
             path.parent.mkdir(parents=True, exist_ok=True)
             while not self._acquire(waits):
                 self._file.close()
-            self._file.truncate(0)
-            self._file.write(self.token)
+            try:
+                self._file.truncate(0)
+                self._file.write(self.token)
+            except BaseException:
+                # The traceback would keep this object, and so the lock, through the next attempt.
+                self.release()
+                raise
 
     def is_held(self) -> bool:
-        return not self._file.closed
+        """False also if the directory was deleted, and another writer has locked the new one."""
+        if self._file.closed:
+            return False
+        # Where locks do not work, a writer that was turned away has removed the file.
+        with contextlib.suppress(OSError):
+            return self._is_at_path()
+        return True
 
     def release(self) -> None:
-        if self.is_held():
-            with self._file, contextlib.suppress(OSError):
-                self._path.unlink()
+        if self._file.closed:
+            return
+        with self._file:
+            with contextlib.suppress(OSError):
+                if self._is_at_path():
+                    self._path.unlink()
+            # Closing is not enough if another thread forked while the file was being opened.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def _is_at_path(self) -> bool:
+        return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
 
     def _acquire(self, waits: bool) -> bool:
         """False if the last holder has removed the file meanwhile."""
@@ -65,7 +85,7 @@ class FileLock:
         except OSError:
             self.is_exclusive = False
         try:
-            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+            return self._is_at_path()
         except FileNotFoundError:
             return False
 
@@ -94,14 +114,16 @@ class Lease:
 
     def __init__(self, directory: Directory) -> None:
         self._directory, self._pid = directory, os.getpid()
-        # The object begins with it.
+        # The object begins with this, which tells whose lease it is.
         self.token = secrets.token_hex(16).encode()
         if not self._write_over(self._wait_for_holder()):
             raise another_writer(directory)
         self._is_released = threading.Event()
         # By a weak reference, so that a writer which is dropped lets its lease run out.
         arguments = weakref.ref(self), self._is_released
-        self._renewer = threading.Thread(None, _keep, "shmstream-lease", arguments, daemon=True)
+        self._renewer = threading.Thread(
+            None, _keep_renewing, "shmstream-lease", arguments, daemon=True
+        )
         self._renewer.start()
 
     def is_held(self) -> bool:
@@ -114,7 +136,7 @@ class Lease:
         if os.getpid() == self._pid and not self._is_released.is_set():
             self._is_released.set()
             self._renewer.join()
-            # Then it runs out.
+            # If it cannot be deleted, it runs out.
             with contextlib.suppress(StorageError):
                 if self.is_held():
                     self._directory.clear(NAME)
@@ -147,7 +169,7 @@ class Lease:
         return self._directory.write_if(NAME, content, holder.revision)
 
 
-def _keep(reference: "weakref.ref[Lease]", is_released: threading.Event) -> None:
+def _keep_renewing(reference: "weakref.ref[Lease]", is_released: threading.Event) -> None:
     while not is_released.wait(_RENEWAL_SECONDS) and (lease := reference()) is not None:
         # The next renewal may get through. If the lease is lost by then, its holder finds out.
         with contextlib.suppress(StorageError):
