@@ -8,10 +8,11 @@ use std::path::PathBuf;
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use shmstream_core::compression::Compression;
 use shmstream_core::format::mds;
-use shmstream_core::hash::Algorithm;
-use shmstream_core::schema::{ArrayType, Dtype, Kind};
+use shmstream_core::io::compression::Compression;
+use shmstream_core::io::hash::Algorithm;
+use shmstream_core::layout::header;
+use shmstream_core::layout::schema::{ArrayType, Dtype, Kind};
 use shmstream_core::{Error, Result};
 use smallvec::SmallVec;
 
@@ -73,8 +74,8 @@ impl ShardBuilder {
         self.builder.as_ref().map_or(0, mds::ShardBuilder::bytes)
     }
 
-    /// Says whether there was room. What a value raises goes to `blame`, after its column's name.
-    fn push(&mut self, sample: &Bound<PyAny>, blame: &Bound<PyAny>) -> PyResult<bool> {
+    /// Says whether there was room. What a value raises goes to `name_sample`, after its column's name.
+    fn push(&mut self, sample: &Bound<PyAny>, name_sample: &Bound<PyAny>) -> PyResult<bool> {
         let (py, builder) = (sample.py(), self.builder.as_mut().ok_or_else(already_stored)?);
         let mut values = SmallVec::<[_; 8]>::new();
         for (column, (name, encode)) in builder.schema().iter().zip(&self.columns) {
@@ -84,7 +85,7 @@ impl ShardBuilder {
             {
                 Ok(value) => values.push(value),
                 Err(error) if error.is_instance_of::<PyException>(py) => {
-                    return Err(PyErr::from_value(blame.call1((name, error))?));
+                    return Err(PyErr::from_value(name_sample.call1((name, error))?));
                 }
                 Err(error) => return Err(error),
             }
@@ -158,5 +159,5 @@ pub fn describe_column(name: &str, encoding: &str) -> PyResult<ColumnType> {
 pub fn array_header(dtype: &str, shape: Vec<usize>, states_dtype: bool) -> PyResult<Vec<u8>> {
     let unknown = || PyValueError::new_err(format!("MDS cannot store an array of {dtype}"));
     let array = ArrayType { dtype: Dtype::named(dtype).ok_or_else(unknown)?, shape: shape.into() };
-    mds::array_header(&array, states_dtype).map_err(PyValueError::new_err)
+    header::mds::array_header(&array, states_dtype).map_err(PyValueError::new_err)
 }

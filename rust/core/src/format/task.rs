@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::io::BufRead;
 
-use super::{Layout, Listing, Part, Records, ShardInfo, contained, placeholder};
+use super::{Listing, Part, ShardInfo, contained, placeholder};
 use crate::error::{Error, Interrupt, Result};
-use crate::pool::Sink;
-use crate::schema::Schema;
+use crate::io::Sink;
+use crate::layout::schema::Schema;
+use crate::layout::{Layout, Records};
 use crate::source::SourceFile;
 
 pub struct Task<'a> {

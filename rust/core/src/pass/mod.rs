@@ -1,0 +1,5 @@
+//! One pass over a dataset: the feed gathers its chunks, and the ring's threads do so ahead of use.
+
+pub mod feed;
+pub mod meter;
+pub mod ring;
