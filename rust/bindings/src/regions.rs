@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use shmstream_core::storage::cache::survey::{self as caches, Trim};
+use shmstream_core::storage::cache::cleaner::{self as caches, Trim};
 use shmstream_core::storage::pool::JobSettings;
 use shmstream_core::storage::region::{self, Region, cleaner};
 use shmstream_core::sys;
@@ -30,16 +30,16 @@ pub struct Failure {
 }
 
 #[derive(IntoPyObject)]
-pub struct Survey {
+pub struct JobsReport {
     regions: Vec<RegionReport>,
     foreign: Vec<OsString>,
     failures: Vec<Failure>,
 }
 
 #[pyfunction]
-pub fn survey(py: Python, remove_dead: bool) -> Survey {
-    let survey = py.detach(|| cleaner::survey(remove_dead));
-    let regions = survey.regions.into_iter().map(|region| RegionReport {
+pub fn survey(py: Python, remove_dead: bool) -> JobsReport {
+    let report = py.detach(|| cleaner::scan_jobs(remove_dead));
+    let regions = report.regions.into_iter().map(|region| RegionReport {
         job: region.job,
         path: region.path.into(),
         live: region.is_live,
@@ -47,10 +47,10 @@ pub fn survey(py: Python, remove_dead: bool) -> Survey {
         bytes: region.bytes,
         decodes: region.decodes,
     });
-    let failures = survey.failures.into_iter();
-    Survey {
+    let failures = report.failures.into_iter();
+    JobsReport {
         regions: regions.collect(),
-        foreign: survey.foreign.into_iter().map(Into::into).collect(),
+        foreign: report.foreign.into_iter().map(Into::into).collect(),
         failures: failures
             .map(|(path, e)| Failure { path: path.into(), error: e.to_string() })
             .collect(),
@@ -79,7 +79,7 @@ pub fn survey_caches(
         is_dry_run,
     });
     let (mut reports, mut failures) = (Vec::new(), Vec::new());
-    for (path, report) in py.detach(|| caches::survey(local.as_deref(), trim)) {
+    for (path, report) in py.detach(|| caches::scan_caches(local.as_deref(), trim)) {
         let path = path.into();
         match report {
             Ok(caches::CacheReport { files, bytes, removed_files, removed_bytes }) => {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shmstream_core::storage::workshop;
+use shmstream_core::storage::shared_build;
 use shmstream_core::sys::fork::Owned;
 use shmstream_core::sys::mapping::release_freed_memory;
 
@@ -13,7 +13,7 @@ use crate::regions::job_settings;
 
 #[pyclass(frozen, module = "shmstream._native")]
 pub struct Workshop {
-    inner: Owned<workshop::Workshop>,
+    inner: Owned<shared_build::SharedBuild>,
     key: u64,
 }
 
@@ -28,18 +28,19 @@ impl Workshop {
         key: u64,
     ) -> PyResult<Self> {
         let job = job_settings(label, token, limits.0, limits.1);
-        let inner = interruptibly(py, |interrupt| workshop::Workshop::enter(&job, key, interrupt))?;
+        let inner =
+            interruptibly(py, |interrupt| shared_build::SharedBuild::join(&job, key, interrupt))?;
         Ok(Self { inner: Owned::new(inner), key })
     }
 
     fn places(&self) -> PyResult<Vec<(PathBuf, u64)>> {
-        Ok(self.inner()?.places())
+        Ok(self.inner()?.directories())
     }
 
     /// Calls `work` while no other process of the job does.
     fn alone(&self, work: &Bound<PyAny>) -> PyResult<()> {
         let inner = self.inner()?;
-        let _claim = interruptibly(work.py(), |interrupt| inner.claim(interrupt))?;
+        let _claim = interruptibly(work.py(), |interrupt| inner.lock_for_building(interrupt))?;
         // A writer's buffers would otherwise stay with the process that built.
         work.call0().map(|_| release_freed_memory())
     }
@@ -54,7 +55,7 @@ impl Workshop {
 }
 
 impl Workshop {
-    fn inner(&self) -> PyResult<&workshop::Workshop> {
+    fn inner(&self) -> PyResult<&shared_build::SharedBuild> {
         self.inner.get().ok_or_else(|| UsageError::new_err("a build cannot go on after a fork"))
     }
 }

@@ -1,4 +1,8 @@
 //! Keeps a forked child away from its parent's locks, threads and mappings.
+//!
+//! A child has copies of all of its parent's values, but not the threads that would unlock their
+//! mutexes. So a value records the *generation* that made it, and a child, whose generation is
+//! higher, neither uses nor drops it.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -18,7 +22,8 @@ thread_local! {
 }
 
 extern "C" fn before_fork() {
-    HELD_ACROSS_FORK.set(Some(locked(&CLOSE_IN_CHILD)));
+    let held = HELD_ACROSS_FORK.take().unwrap_or_else(|| locked(&CLOSE_IN_CHILD));
+    HELD_ACROSS_FORK.set(Some(held));
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -37,31 +42,39 @@ extern "C" fn after_fork_in_child() {
     }
 }
 
+/// The handlers do no harm if they are installed, and so run, more than once.
+pub(super) fn install_handlers() {
+    // SAFETY: the handlers are plain functions of a library that is never unloaded.
+    unsafe {
+        libc::pthread_atfork(
+            Some(before_fork),
+            Some(after_fork_in_parent),
+            Some(after_fork_in_child),
+        )
+    };
+}
+
 /// A number, never 0, that differs from the one in every ancestor of this process.
 pub fn generation() -> u64 {
-    static WATCHING: AtomicBool = AtomicBool::new(false);
-    if !WATCHING.load(Ordering::Relaxed) && !WATCHING.swap(true, Ordering::Relaxed) {
-        // SAFETY: the handlers are plain functions of a library that is never unloaded.
-        unsafe {
-            libc::pthread_atfork(
-                Some(before_fork),
-                Some(after_fork_in_parent),
-                Some(after_fork_in_child),
-            )
-        };
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+    // No thread goes on before the handlers are in place. None waits for another either, because
+    // in a child that other thread would be gone.
+    if !HAS_HANDLERS.load(Ordering::Acquire) {
+        install_handlers();
+        HAS_HANDLERS.store(true, Ordering::Release);
     }
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// How often this process has forked. It is exact while forks are held off.
+/// A number that grows whenever this process forks. It stands still while forks are blocked.
 pub(super) fn count() -> u64 {
     generation();
     FORKS.load(Ordering::Relaxed)
 }
 
-/// Holds off forks, and gives the list of descriptors that a child closes. Every fork waits for the
-/// holder, so it must not open or close a file on a file system that can stall.
-pub(super) fn hold_forks() -> MutexGuard<'static, Vec<RawFd>> {
+/// Makes every fork wait until the result is dropped, so the caller must not open or close a file on
+/// a file system that can stall. The result is the list of descriptors that a child closes.
+pub(super) fn block_forks() -> MutexGuard<'static, Vec<RawFd>> {
     generation();
     locked(&CLOSE_IN_CHILD)
 }

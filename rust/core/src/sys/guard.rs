@@ -1,7 +1,7 @@
 //! Turns SIGBUS on one of our mappings (a file that shrank, a failed disk read) into a flag.
 //!
 //! The handler swaps the whole mapping for zeros and marks it damaged, so the faulting copy runs to
-//! its end and the reader then finds the mark. Any other SIGBUS goes to the handler we displaced.
+//! its end and the reader then finds the mark. Any other SIGBUS goes to the previous handler.
 
 use std::ffi::c_void;
 use std::io;
@@ -31,9 +31,9 @@ static SLOTS: [Slot; MAX_MAPPINGS] = [const {
     }
 }; MAX_MAPPINGS];
 static NEXT_SLOT: AtomicUsize = AtomicUsize::new(0);
-static DISPLACED: AtomicPtr<libc::sigaction> = AtomicPtr::new(ptr::null_mut());
+static PREVIOUS_HANDLER: AtomicPtr<libc::sigaction> = AtomicPtr::new(ptr::null_mut());
 
-/// Guards one address range until dropped.
+/// Makes the handler cover one address range, until dropped.
 pub struct Guard(&'static Slot);
 
 impl Guard {
@@ -69,13 +69,13 @@ impl Drop for Guard {
 /// Installs the handler unless it is in place. DataLoader workers and `faulthandler` replace it.
 pub fn arm() {
     let handler = on_bus_error as *const () as usize;
-    // SAFETY: all zeros is a valid `sigaction`, and every pointer is to a live local. The displaced
+    // SAFETY: all zeros is a valid `sigaction`, and every pointer is to a live local. The previous
     // action is leaked, so the handler can read it at any time.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGBUS, ptr::null(), &raw mut current);
         if current.sa_sigaction != handler {
-            DISPLACED.store(Box::into_raw(Box::new(current)), SeqCst);
+            PREVIOUS_HANDLER.store(Box::into_raw(Box::new(current)), SeqCst);
             let mut ours: libc::sigaction = std::mem::zeroed();
             ours.sa_sigaction = handler;
             ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
@@ -90,14 +90,14 @@ extern "C" fn on_bus_error(_: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
     if is_fault && zero_mapping_at(address) {
         return;
     }
-    // Taking it ends the loop when the displaced handler passes the signal back to us.
-    let displaced = DISPLACED.swap(ptr::null_mut(), SeqCst);
-    // SAFETY: these calls are async-signal-safe, and `displaced` is null or a leaked action.
+    // Taking it ends the loop when the previous handler passes the signal back to us.
+    let previous = PREVIOUS_HANDLER.swap(ptr::null_mut(), SeqCst);
+    // SAFETY: these calls are async-signal-safe, and `previous` is null or a leaked action.
     unsafe {
-        if displaced.is_null() {
+        if previous.is_null() {
             libc::signal(libc::SIGBUS, libc::SIG_DFL);
         } else {
-            libc::sigaction(libc::SIGBUS, displaced, ptr::null_mut());
+            libc::sigaction(libc::SIGBUS, previous, ptr::null_mut());
         }
         // A fault repeats by itself on return.
         if !is_fault {

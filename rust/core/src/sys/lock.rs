@@ -14,8 +14,6 @@ use rustix::process::Resource;
 
 use super::fork;
 
-/// The byte of a shard that readers lock shared, and an evictor exclusively.
-pub const PIN_BYTE: u64 = 0;
 const OVERLAYFS: u32 = 0x794c_7630;
 
 #[derive(Clone, Copy)]
@@ -42,7 +40,7 @@ impl LockFile {
         let mut forks = fork::count();
         let mut descriptor = open()?;
         loop {
-            let mut close_in_child = fork::hold_forks();
+            let mut close_in_child = fork::block_forks();
             if forks == fork::count() {
                 close_in_child.push(descriptor.as_raw_fd());
                 let file = ManuallyDrop::new(descriptor.into());
@@ -93,7 +91,7 @@ impl LockFile {
         let stats = rustix::fs::fstatfs(self.file()).ok()?;
         let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let is_kept =
-            stats.f_type as u32 == OVERLAYFS && (fork::hold_forks().len() as u64) < limit / 4;
+            stats.f_type as u32 == OVERLAYFS && (fork::block_forks().len() as u64) < limit / 4;
         is_kept.then_some(self)
     }
 
@@ -116,13 +114,13 @@ impl LockFile {
 impl Drop for LockFile {
     fn drop(&mut self) {
         if self.generation == fork::generation() {
-            // Closing can stall too. This closes the file while forks go on, and keeps its number
-            // taken until that is off the list.
+            // Closing a file can stall, so forks must not wait for it. `dup3` closes it now, and keeps
+            // its number from being reused while that is on the list that a child closes.
             if let Ok(root) = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
                 // SAFETY: both descriptors are open, and the one that is replaced is this value's.
                 unsafe { libc::dup3(root.as_raw_fd(), self.file.as_raw_fd(), libc::O_CLOEXEC) };
             }
-            let mut close_in_child = fork::hold_forks();
+            let mut close_in_child = fork::block_forks();
             close_in_child.retain(|&descriptor| descriptor != self.file.as_raw_fd());
             // SAFETY: the file is not used again, and no fork has closed it in this process.
             unsafe { ManuallyDrop::drop(&mut self.file) };
@@ -136,6 +134,7 @@ mod tests {
 
     #[test]
     fn a_fork_during_an_open_does_not_wait_and_its_child_keeps_no_lock() {
+        let _may_fork = crate::sys::tests::may_fork();
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("lock");
         let mut child = -1;
@@ -156,10 +155,10 @@ mod tests {
         let first = first.unwrap();
         let second = LockFile::open(rustix::fs::CWD, path.to_str().unwrap(), OFlags::empty());
         let second = second.unwrap();
-        first.try_lock(PIN_BYTE, Access::Exclusive).unwrap();
-        let was_locked = second.is_locked_by_another(PIN_BYTE).unwrap();
+        first.try_lock(0, Access::Exclusive).unwrap();
+        let was_locked = second.is_locked_by_another(0).unwrap();
         drop(first);
-        let is_locked = second.is_locked_by_another(PIN_BYTE).unwrap();
+        let is_locked = second.is_locked_by_another(0).unwrap();
         // SAFETY: `child` is this test's, and has not been waited for.
         unsafe {
             libc::kill(child, libc::SIGKILL);

@@ -12,7 +12,7 @@ use super::guard::Guard;
 pub use super::guard::arm as arm_guard;
 use super::lock::LockFile;
 
-/// A guarded mapping that a forked child neither inherits nor unmaps.
+/// A mapping that survives SIGBUS, and that a forked child neither inherits nor unmaps.
 struct Mapped {
     start: *mut u8,
     len: usize,
@@ -29,7 +29,7 @@ impl Mapped {
     fn new(map: impl FnOnce() -> io::Result<MmapRaw>) -> io::Result<Self> {
         let raw = {
             // A child that inherited the mapping would keep the file's locks alive.
-            let _no_fork = fork::hold_forks();
+            let _no_fork = fork::block_forks();
             let raw = map()?;
             raw.advise(Advice::DontFork)?;
             raw
@@ -41,7 +41,8 @@ impl Mapped {
     }
 }
 
-/// The bytes of a shard. Holders live in `Owned` or `PerProcess` state, out of a child's reach.
+/// The bytes of a shard. A forked child has no mapping behind them, so keep them in `Owned` or
+/// `PerProcess` state.
 pub struct Bytes {
     start: *const u8,
     len: usize,
@@ -52,8 +53,9 @@ enum Backing {
     Private {
         _bytes: Vec<u8>,
     },
-    /// `sentinel` is the position and value of the last page's last byte that is not zero. A cut
-    /// inside a page raises no signal: the rest of that page reads as zeros.
+    /// A file that is truncated inside its last page raises no signal: the rest of that page reads
+    /// as zeros. To notice that, `sentinel` has the position and value of the page's last byte that
+    /// is not zero.
     File {
         mapped: Mapped,
         sentinel: (usize, u8),

@@ -25,7 +25,8 @@ const V2: Controller = Controller {
     reclaimable: ["active_file", "inactive_file"],
 };
 
-/// The least headroom, in bytes, of the machine and of every cgroup above this process.
+/// The memory that is still available: the least of the machine and of every cgroup that this process
+/// is in. Page cache counts as available.
 pub fn headroom_bytes() -> u64 {
     headroom_under(Path::new("/"))
 }

@@ -9,6 +9,9 @@ pub mod lock;
 #[allow(unsafe_code)]
 pub mod mapping;
 pub mod memory;
+#[cfg(test)]
+#[allow(unsafe_code)]
+pub(crate) mod tests;
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -16,7 +19,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-/// Moments are nanoseconds since 1970.
+/// In nanoseconds. A moment is an `i64` of nanoseconds since 1970, which compares with files' times.
 pub const SECOND: i64 = 1_000_000_000;
 
 /// Locks a mutex, poisoned or not: a panic reaches the caller as an error by another route.

@@ -1,6 +1,6 @@
 //! The files of a cache directory. No file with another name is ever touched.
 //!
-//! A draft's name is the claim to fill it. A shared lock pins a file, where there are locks.
+//! A finished file is a shard's bytes and then a checksum. Until then its name ends in `.part`.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -11,24 +11,25 @@ use rustix::fs::{FileType, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::error::Interrupt;
+use crate::storage::pin::{self, WithoutLocks};
 use crate::storage::region::{Directory, Region};
-use crate::sys::lock::{Access, LockFile, PIN_BYTE};
+use crate::sys::lock::LockFile;
 use crate::sys::mapping::Bytes;
 use crate::sys::{SECOND, nanoseconds, now};
 
 pub const CHECKSUM_BYTES: u64 = size_of::<u128>() as u64;
 /// Changes with the layout of the files, so that releases never read each other's.
 const LAYOUT_VERSION: u64 = 1;
-const DRAFT_SUFFIX: &str = ".part";
+const PARTIAL_SUFFIX: &str = ".part";
 const PIECE_BYTES: usize = 1 << 17;
-/// Where no lock tells, a draft is dead when it has not changed for this long.
-const DEAD_AFTER: i64 = 60 * SECOND;
+/// Where locks cannot tell, a partial file is abandoned when it has not changed for this long.
+const ABANDONED_AFTER: i64 = 60 * SECOND;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Name {
-    /// Of the source.
+    /// The identity of the source that the file comes from.
     pub place: u64,
-    /// Of the content.
+    /// Differs for each content.
     pub key: u128,
 }
 
@@ -37,11 +38,11 @@ impl Name {
         format!("{:016x}-{:032x}", self.place, self.key ^ u128::from(LAYOUT_VERSION))
     }
 
-    pub(super) fn draft(self) -> String {
-        self.finished() + DRAFT_SUFFIX
+    pub(super) fn partial(self) -> String {
+        self.finished() + PARTIAL_SUFFIX
     }
 
-    /// For the checksum, which no file of another name has.
+    /// Starts the checksum. It covers the name too, so that a file under the wrong name fails.
     pub(super) fn hasher(self) -> Xxh3 {
         let mut hasher = Xxh3::new();
         hasher.update(self.finished().as_bytes());
@@ -49,60 +50,65 @@ impl Name {
     }
 }
 
+/// A finished or partial file, as it was when it was listed.
 pub struct Entry {
     pub name: String,
-    pub place: u64,
-    pub is_draft: bool,
-    /// For a draft, what it has reserved.
+    pub source: u64,
+    pub is_partial: bool,
+    /// Its length. A partial file has the length that it is expected to reach.
     pub bytes: u64,
-    /// On the disk.
-    pub taken_bytes: u64,
+    /// What it takes on the disk.
+    pub allocated_bytes: u64,
+    /// When it was last opened, in nanoseconds since 1970.
     pub used: i64,
     pub modified: i64,
 }
 
 impl Entry {
     pub fn list(directory: &Directory) -> io::Result<Vec<Self>> {
-        // One listing can miss a draft that is being finished, under both of its names.
+        // One listing can miss a file that is being finished, under both of its names.
         let names = [directory.names()?, directory.names()?].concat();
-        let finished = names.iter().filter_map(|name| name.strip_suffix(DRAFT_SUFFIX));
+        let finished = names.iter().filter_map(|name| name.strip_suffix(PARTIAL_SUFFIX));
         let names: BTreeSet<_> = names.iter().map(String::as_str).chain(finished).collect();
-        // Backwards, which looks at each draft before the name that it moves to.
+        // Backwards, which looks at each partial file before the name that it moves to.
         Ok(names.into_iter().rev().filter_map(|name| Self::find(directory, name)).collect())
     }
 
     pub fn find(directory: &Directory, name: &str) -> Option<Self> {
-        let stem = name.strip_suffix(DRAFT_SUFFIX);
-        let (place, key) = stem.unwrap_or(name).split_once('-')?;
-        let place = u64::from_be_bytes(hex::FromHex::from_hex(place).ok()?);
+        let stem = name.strip_suffix(PARTIAL_SUFFIX);
+        let (source, key) = stem.unwrap_or(name).split_once('-')?;
+        let source = u64::from_be_bytes(hex::FromHex::from_hex(source).ok()?);
         <[u8; 16] as hex::FromHex>::from_hex(key).ok()?;
         let stat = directory.stat(name).ok()?;
         (FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile).then(|| Self {
             name: name.into(),
-            place,
-            is_draft: stem.is_some(),
+            source,
+            is_partial: stem.is_some(),
             bytes: stat.st_size as u64,
-            taken_bytes: stat.st_blocks as u64 * 512,
+            allocated_bytes: stat.st_blocks as u64 * 512,
             used: nanoseconds(stat.st_atime, stat.st_atime_nsec as i64),
             modified: nanoseconds(stat.st_mtime, stat.st_mtime_nsec as i64),
         })
     }
 
-    /// Holds the file so that no one can start to use it, unless someone does.
-    pub fn seize(&self, directory: &Directory, is_shared: bool) -> Option<LockFile> {
-        let file = LockFile::open(directory, &self.name, OFlags::empty()).ok()?;
-        let is_young_draft = self.is_draft && now() - self.modified < DEAD_AFTER;
-        // On a network, another node's lock may not show.
-        let is_unused = !(is_young_draft && is_shared)
-            && file.try_lock(PIN_BYTE, Access::Exclusive).unwrap_or(!is_young_draft);
-        (is_unused && file.is_named(directory, &self.name)).then_some(file)
+    /// Keeps others from opening the file until the result is dropped, unless it is in use.
+    pub fn lock_if_unused(&self, directory: &Directory, is_on_network: bool) -> Option<LockFile> {
+        let may_be_filling = self.is_partial && now() - self.modified < ABANDONED_AFTER;
+        let without_locks = match may_be_filling {
+            // Another node's lock may not show.
+            true if is_on_network => return None,
+            true => WithoutLocks::GiveUp,
+            false => WithoutLocks::Proceed,
+        };
+        pin::lock_for_removal(directory, &self.name, without_locks)
     }
 
-    pub fn remove_if_unused(&self, directory: &Directory, is_shared: bool) -> bool {
-        match self.seize(directory, is_shared) {
-            Some(_seized) => directory.unlink(&self.name).is_ok(),
-            // Another has removed it. But a draft that is gone may have been finished.
-            None => !self.is_draft && directory.stat(&self.name).is_err(),
+    /// Returns whether the file no longer takes any space.
+    pub fn remove_if_unused(&self, directory: &Directory, is_on_network: bool) -> bool {
+        match self.lock_if_unused(directory, is_on_network) {
+            Some(_lock) => directory.unlink(&self.name).is_ok(),
+            // Another may have removed it. But a partial file that is gone may have been finished.
+            None => !self.is_partial && directory.stat(&self.name).is_err(),
         }
     }
 }
@@ -114,29 +120,24 @@ pub fn open(
     job: Option<&Region>,
     interrupt: Interrupt,
 ) -> Option<Bytes> {
-    let file = pinned(directory, &name.finished(), OFlags::empty()).ok()??;
-    let (len, mark) = (file.file().metadata().ok()?.len(), mark_of(file.file(), name).ok()?);
-    if !job.is_some_and(|job| job.has_mark(mark)) {
+    let file =
+        pin::open(directory, &name.finished(), OFlags::empty(), WithoutLocks::Proceed).ok()??;
+    let (len, version) = (file.file().metadata().ok()?.len(), version_of(file.file(), name).ok()?);
+    if !job.is_some_and(|job| job.is_checked(version)) {
         if !has_checksum(file.file(), name, len, interrupt).unwrap_or(false) {
             if !interrupt() && file.is_named(directory, &name.finished()) {
                 let _ = directory.unlink(&name.finished());
             }
             return None;
         }
-        job.inspect(|job| job.set_mark(mark));
+        job.inspect(|job| job.note_checked(version));
     }
-    touch(file.file(), UTIME_OMIT);
+    set_used_now(file.file());
     Bytes::map_locked(file, (len - CHECKSUM_BYTES) as usize).ok()
 }
 
-fn pinned(directory: &Directory, name: &str, flags: OFlags) -> io::Result<Option<LockFile>> {
-    let file = LockFile::open(directory, name, flags)?;
-    let is_pinned = file.try_lock(PIN_BYTE, Access::Shared).unwrap_or(true);
-    Ok((is_pinned && file.is_named(directory, name)).then_some(file))
-}
-
 /// Differs once the file has been written to.
-fn mark_of(file: &File, name: Name) -> io::Result<u64> {
+pub fn version_of(file: &File, name: Name) -> io::Result<u64> {
     let stat = file.metadata()?;
     let modified = nanoseconds(stat.mtime(), stat.mtime_nsec()) as u64;
     Ok(xxh3_64(bytemuck::bytes_of(&[name.key as u64, stat.ino(), stat.len(), modified])))
@@ -155,75 +156,17 @@ fn has_checksum(file: &File, name: Name, len: u64, interrupt: Interrupt) -> io::
     Ok(u128::from_le_bytes(stored) == hasher.digest128())
 }
 
-/// Sets the time of last use, whatever the mount's options.
-fn touch(file: &File, modification: i64) {
+/// Eviction goes by this time, which many mounts do not update by themselves.
+pub fn set_used_now(file: &File) {
+    set_times(file, UTIME_OMIT);
+}
+
+pub fn set_modified_now(file: &File) {
+    set_times(file, UTIME_NOW);
+}
+
+fn set_times(file: &File, modification: i64) {
     let time = |tv_nsec| Timespec { tv_sec: 0, tv_nsec };
     let times = Timestamps { last_access: time(UTIME_NOW), last_modification: time(modification) };
     let _ = rustix::fs::futimens(file, &times);
-}
-
-/// A file being filled. It is removed when dropped.
-pub struct Draft<'a> {
-    directory: &'a Directory,
-    name: Name,
-    /// `None` once published.
-    file: Option<LockFile>,
-}
-
-impl<'a> Draft<'a> {
-    /// `None` if someone else has it.
-    pub fn claim(directory: &'a Directory, name: Name) -> io::Result<Option<Self>> {
-        match pinned(directory, &name.draft(), OFlags::CREATE | OFlags::EXCL) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
-            file => Ok(file?.map(|file| Self { directory, name, file: Some(file) })),
-        }
-    }
-
-    pub fn file(&self) -> &File {
-        self.file.as_ref().expect("the draft has not been published").file()
-    }
-
-    pub fn show_life(&self) {
-        touch(self.file(), UTIME_NOW);
-    }
-
-    pub fn publish(
-        &mut self,
-        len: u64,
-        checksum: u128,
-        is_shared: bool,
-        job: Option<&Region>,
-    ) -> io::Result<Bytes> {
-        let Self { directory, name, .. } = *self;
-        self.file().write_all_at(&checksum.to_le_bytes(), len)?;
-        self.file().set_len(len + CHECKSUM_BYTES)?;
-        if is_shared {
-            self.file().sync_data()?;
-        }
-        touch(self.file(), UTIME_OMIT);
-        let mark = mark_of(self.file(), name)?;
-        job.inspect(|job| job.set_mark(mark));
-        // If it was taken for stalled, it has no name any more and serves only us.
-        if self.is_named() {
-            let _ = rustix::fs::renameat(directory, name.draft(), directory, name.finished());
-        }
-        let file = self.file.take().expect("the draft has not been published");
-        Bytes::map_locked(file, len as usize)
-    }
-
-    pub fn was_taken(&self) -> bool {
-        self.file.is_some() && !self.is_named()
-    }
-
-    fn is_named(&self) -> bool {
-        self.file.as_ref().is_some_and(|file| file.is_named(self.directory, &self.name.draft()))
-    }
-}
-
-impl Drop for Draft<'_> {
-    fn drop(&mut self) {
-        if self.is_named() {
-            let _ = self.directory.unlink(&self.name.draft());
-        }
-    }
 }

@@ -4,48 +4,56 @@
 //! works from several nodes and without locks. A file ends in a checksum, which each job checks
 //! before it first uses the file: that catches damage, and whatever a race or a power cut left.
 
+pub mod cleaner;
+mod disk;
 mod entry;
-mod room;
+mod partial;
 mod root;
-pub mod survey;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
 use rustix::fs::FallocateFlags;
 
+use disk::{Disk, evict};
 pub use entry::Name;
-use entry::{CHECKSUM_BYTES, Draft, Entry};
-use room::{Disk, evict};
+use entry::{CHECKSUM_BYTES, Entry};
+use partial::PartialFile;
 pub use root::Root;
 
+use super::Outcome;
+use super::region::{Directory, Region, roots};
+use super::stall::{STALL, StallWatch};
 use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::io::Sink;
-use crate::storage::pool::{Outcome, STALL};
-use crate::storage::region::{Directory, Region, roots};
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;
 use crate::sys::mapping::Bytes;
 
-/// The place of the indexes that formats build. They are small, and dear to build again.
+/// Takes the place of a source in the names of the indexes that formats build. Those are small and
+/// slow to build again, so they are kept longer than shards.
 pub const INDEX_PLACE: u64 = 0;
 /// How soon to ask again for a file that another process is filling.
 pub const POLL: Duration = Duration::from_millis(5);
-const HEARTBEAT: Duration = Duration::from_millis(500);
-/// How often to look at another's draft, and for how long, on a local disk and on a network.
-const PATIENCE: [(Duration, Duration); 2] =
-    [(POLL, STALL), (Duration::from_millis(100), Duration::from_secs(10))];
-/// A count of the files lets a process add this share of the limit without another count. Files
-/// that are so small leave a larger share free, which covers that for 64 processes.
-const CREDIT_SHARE: u64 = 1024;
-const SLACK_SHARE: u64 = 16;
+/// On a network each look at a file is a request, and changes show late.
+const NETWORK_POLL: Duration = Duration::from_millis(100);
+const NETWORK_STALL_TIMEOUT: Duration = Duration::from_secs(10);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+/// Counting the files is slow, so after each count a process has an *allowance*: it may add the
+/// budget divided by this without counting again.
+const ALLOWANCE_DIVISOR: u64 = 1024;
+/// Where files are small enough to use allowances, eviction frees the budget divided by this, which
+/// covers the allowances of 64 processes.
+const MARGIN_DIVISOR: u64 = 16;
 
-/// The directory and the name for a source's marks of checked shards, if the node has a disk. They
-/// are evicted like an index.
+/// The directory and the name of the file that says which of a source's shards have passed their
+/// hash check, if the node has a disk. It is evicted like an index.
 pub fn place_for_marks(source: u64) -> Option<(Directory, String)> {
     let create = |parent: &PathBuf| {
         std::fs::create_dir_all(parent).ok()?;
@@ -57,48 +65,43 @@ pub fn place_for_marks(source: u64) -> Option<(Directory, String)> {
 
 /// One dataset's use of the cache.
 pub struct Cache {
-    /// Each stream's place and directory.
-    places: Vec<(u64, Root)>,
-    /// Those directories once each, by their disk.
+    /// The identity of each stream's source, and where its files go.
+    sources: Vec<(u64, Root)>,
+    /// Those roots once each, grouped by their disk.
     disks: Vec<Vec<Root>>,
-    /// For the files of those places together.
+    /// The user's `cache_limit`, for the files of those sources together.
     limit_bytes: Option<u64>,
-    credit_bytes: PerProcess<Mutex<u64>>,
-    watched: PerProcess<Mutex<FxHashMap<Name, Watch>>>,
-}
-
-/// What we last saw of another process's draft.
-struct Watch {
-    modified: i64,
-    since: Instant,
-    looked: Instant,
+    allowance_bytes: PerProcess<Mutex<u64>>,
+    others_files: PerProcess<StallWatch<Name>>,
+    has_logged_budget: AtomicBool,
 }
 
 impl Cache {
-    pub fn new(places: Vec<(u64, Root)>, limit_bytes: Option<u64>) -> Self {
+    pub fn new(sources: Vec<(u64, Root)>, limit_bytes: Option<u64>) -> Self {
         let mut disks = Vec::<Vec<Root>>::new();
-        for (_, root) in &places {
-            match disks.iter_mut().find(|roots| roots[0].is_beside(root)) {
+        for (_, root) in &sources {
+            match disks.iter_mut().find(|roots| roots[0].shares_budget_with(root)) {
                 Some(roots) if roots.contains(root) => {}
                 Some(roots) => roots.push(root.clone()),
                 None => disks.push(vec![root.clone()]),
             }
         }
-        let (credit_bytes, watched) = Default::default();
-        Self { places, disks, limit_bytes, credit_bytes, watched }
+        let (allowance_bytes, others_files, has_logged_budget) = Default::default();
+        Self { sources, disks, limit_bytes, allowance_bytes, others_files, has_logged_budget }
     }
 
-    /// What the dataset's files may take now. Processes that ask at about the same time agree.
+    /// What the dataset's files may take now. The free space is rounded down to its leading bits,
+    /// so that processes that ask at about the same time agree.
     pub fn room_bytes(&self) -> Result<u64> {
-        let mut room = self.limit_bytes.unwrap_or(u64::MAX);
-        for Disk { limit, .. } in self.count()? {
-            let unsteady_bits = limit.checked_ilog2().unwrap_or(0).saturating_sub(3);
-            room = room.min(limit >> unsteady_bits << unsteady_bits);
+        let mut least = self.limit_bytes.unwrap_or(u64::MAX);
+        for Disk { budget_bytes, .. } in self.count()? {
+            let low_bits = budget_bytes.checked_ilog2().unwrap_or(0).saturating_sub(3);
+            least = least.min(budget_bytes >> low_bits << low_bits);
         }
-        Ok(room)
+        Ok(least)
     }
 
-    /// Fails unless there is room for `files` that hold `bytes` together.
+    /// Fails unless the budget is enough for `files` that hold `bytes` together.
     pub fn check_room(&self, files: u64, bytes: u64) -> Result<()> {
         let least = bytes.saturating_add(files * CHECKSUM_BYTES);
         if let Some(limit) = self.limit_bytes.filter(|&limit| limit < least) {
@@ -130,128 +133,154 @@ impl Cache {
         interrupt: Interrupt,
         fill: impl FnOnce(Interrupt, Sink) -> Result<()>,
     ) -> Result<Outcome<Bytes>> {
-        let root = self.root_of(name);
-        let (pause, _) = PATIENCE[usize::from(root.is_shared)];
-        if locked(self.watched.get()).get(&name).is_some_and(|w| w.looked.elapsed() < pause) {
+        let (root, others_files) = (self.root_of(name), self.others_files.get());
+        let poll = if root.is_on_network { NETWORK_POLL } else { POLL };
+        if others_files.has_looked_within(&name, poll) {
             return Ok(Outcome::Later);
         }
         let directory = root.open()?;
         let open = || {
             let bytes = entry::open(&directory, name, job, interrupt)?;
-            locked(self.watched.get()).remove(&name);
+            others_files.forget(&name);
             Some(Outcome::Got(bytes))
         };
         if let Some(opened) = open() {
             return Ok(opened);
         }
         Error::check(interrupt)?;
-        let Some(mut draft) = Draft::claim(&directory, name).map_err(|e| root.failure(e))? else {
-            self.watch(root, &directory, name);
+        let created = PartialFile::create(&directory, name).map_err(|cause| root.failure(cause))?;
+        let Some(mut partial) = created else {
+            self.remove_if_abandoned(root, &directory, name);
             return Ok(Outcome::Later);
         };
-        // Its last holder may have finished since we looked.
+        // Another may have finished the file since we looked.
         if let Some(opened) = open() {
             return Ok(opened);
         }
-        locked(self.watched.get()).remove(&name);
+        others_files.forget(&name);
 
-        let (file, mut hasher) = (draft.file(), name.hasher());
+        let filled = self.write(&partial, name, expected_bytes, interrupt, fill);
+        let published = filled.and_then(|(len, checksum)| {
+            let published = partial.publish(len, checksum, root.is_on_network, job);
+            published.map_err(|cause| root.failure(cause))
+        });
+        match published {
+            Err(error) if error.kind == Kind::NoRoom => Ok(Outcome::NoRoom),
+            // On a network, writes fail once another node has removed the file.
+            Err(error) if error.kind == Kind::Io && partial.was_taken_over() => Ok(Outcome::Later),
+            published => published.map(Outcome::Got),
+        }
+    }
+
+    /// Runs `fill`, and makes room for what it writes. Gives the length and the checksum of that.
+    fn write(
+        &self,
+        partial: &PartialFile,
+        name: Name,
+        expected_bytes: u64,
+        interrupt: Interrupt,
+        fill: impl FnOnce(Interrupt, Sink) -> Result<()>,
+    ) -> Result<(u64, u128)> {
+        let (root, mut file, mut hasher) = (self.root_of(name), partial.file(), name.hasher());
         let (mut reserved, mut written) = (0, 0);
-        let mut reserve = |mut bytes: u64| {
+        let mut reserve = move |mut bytes: u64| {
             if bytes > reserved {
-                // Each time may count the files, so a file that keeps growing takes steps.
+                // Each time may count the files, so a file that keeps growing grows in steps.
                 if reserved > expected_bytes {
                     bytes = bytes.max(reserved + reserved / 4);
                 }
-                // One at a time, or each would make room for the others too.
-                let mut credit = locked(self.credit_bytes.get());
+                // One thread at a time, or each would evict for the others' files too.
+                let mut allowance = locked(self.allowance_bytes.get());
                 // First, so that every count from now on includes it.
                 file.set_len(bytes + CHECKSUM_BYTES).map_err(|cause| root.failure(cause))?;
-                self.admit(root, bytes + CHECKSUM_BYTES, &mut credit)?;
-                // Writes then allocate nothing, and others see that it has its room.
+                self.make_room(root, bytes + CHECKSUM_BYTES, &mut allowance)?;
+                // Writes then allocate nothing, and others see that room has been made for it.
                 let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes);
                 reserved = bytes;
             }
             Ok(())
         };
-        let beaten = Cell::new(Instant::now());
-        let beating = || {
-            if beaten.get().elapsed() > HEARTBEAT {
-                beaten.set(Instant::now());
-                draft.show_life();
+        let shown = Cell::new(Instant::now());
+        let showing_progress = || {
+            if shown.get().elapsed() > PROGRESS_INTERVAL {
+                shown.set(Instant::now());
+                partial.show_progress();
             }
             interrupt()
         };
-        let filled = reserve(expected_bytes).and_then(|()| {
-            fill(&beating, &mut |piece| {
-                written += piece.len() as u64;
-                reserve(written)?;
-                hasher.update(piece);
-                (&*file).write_all(piece).map_err(|cause| root.failure(cause))
-            })
-        });
-        let published = filled.and_then(|()| {
-            let published = draft.publish(written, hasher.digest128(), root.is_shared, job);
-            published.map_err(|cause| root.failure(cause))
-        });
-        match published {
-            Err(error) if error.kind == Kind::NoRoom => Ok(Outcome::NoRoom),
-            // Another took it for stalled and removed it, which on a network fails our writes.
-            Err(error) if error.kind == Kind::Io && draft.was_taken() => Ok(Outcome::Later),
-            published => published.map(Outcome::Got),
+        reserve(expected_bytes)?;
+        fill(&showing_progress, &mut |piece| {
+            written += piece.len() as u64;
+            reserve(written)?;
+            hasher.update(piece);
+            file.write_all(piece).map_err(|cause| root.failure(cause))
+        })?;
+        Ok((written, hasher.digest128()))
+    }
+
+    /// Removes another process's partial file once that process is dead or has stalled.
+    fn remove_if_abandoned(&self, root: &Root, directory: &Directory, name: Name) {
+        let Some(partial) = Entry::find(directory, &name.partial()) else { return };
+        let timeout = if root.is_on_network { NETWORK_STALL_TIMEOUT } else { STALL };
+        let has_stalled =
+            self.others_files.get().has_stalled(name, partial.modified as u64, timeout);
+        if !partial.remove_if_unused(directory, root.is_on_network)
+            && has_stalled
+            && directory.unlink(&partial.name).is_ok()
+        {
+            log::warn!(
+                "a process has made no progress on {} for {timeout:?}, so another takes it over",
+                directory.path.join(&partial.name).display()
+            );
         }
     }
 
-    /// Removes another's draft once its owner is dead or has stalled.
-    fn watch(&self, root: &Root, directory: &Directory, name: Name) {
-        let Some(draft) = Entry::find(directory, &name.draft()) else { return };
-        let now = Instant::now();
-        let mut watched = locked(self.watched.get());
-        let fresh = || Watch { modified: draft.modified, since: now, looked: now };
-        let watch = watched.entry(name).or_insert_with(fresh);
-        if watch.modified != draft.modified {
-            *watch = fresh();
-        }
-        watch.looked = now;
-        let has_stalled = now - watch.since > PATIENCE[usize::from(root.is_shared)].1;
-        drop(watched);
-        if !draft.remove_if_unused(directory, root.is_shared) && has_stalled {
-            let _ = directory.unlink(&draft.name);
-        }
-    }
-
-    /// Makes room for a draft that already has its size, or fails.
-    fn admit(&self, root: &Root, bytes: u64, credit: &mut u64) -> Result<()> {
-        if let Some(left) = credit.checked_sub(bytes) {
-            *credit = left;
+    /// Evicts files until a partial file of `bytes` fits, or fails. The file has that length already.
+    fn make_room(&self, root: &Root, bytes: u64, allowance: &mut u64) -> Result<()> {
+        if let Some(left) = allowance.checked_sub(bytes) {
+            *allowance = left;
             return Ok(());
         }
         let mut disks = self.count()?;
         let at = self.disks.iter().position(|roots| roots.contains(root)).unwrap_or_default();
         disks[at].check_fits(bytes)?;
-        let grant = disks[at].limit.min(self.limit_bytes.unwrap_or(u64::MAX)) / CREDIT_SHARE;
-        let slack = |room: u64| if bytes < grant { room } else { 0 };
-        let target = |limit: u64| limit - slack(limit / SLACK_SHARE);
-        let is_own = |entry: &Entry| self.places.iter().any(|&(place, _)| place == entry.place);
+        let next_allowance = self.own_budget_on(&disks[at]) / ALLOWANCE_DIVISOR;
+        let if_small = |margin: u64| if bytes < next_allowance { margin } else { 0 };
+        let target = |budget: u64| budget - if_small(budget / MARGIN_DIVISOR);
+        let is_own = |entry: &Entry| self.sources.iter().any(|&(own, _)| own == entry.source);
         let fits = self.limit_bytes.is_none_or(|own| evict(&mut disks, is_own, target(own))) && {
-            // Another dataset may have a larger limit. Its files go only as ours come.
-            let kept = disks[at].admitted_bytes().saturating_sub(slack(2 * grant));
-            let most = target(disks[at].limit).max(kept).min(target(disks[at].hard_limit));
+            // Another dataset may have a larger limit. Its files go only as fast as ours come.
+            let kept = disks[at].allocated_bytes().saturating_sub(if_small(2 * next_allowance));
+            let most = target(disks[at].budget_bytes).max(kept).min(target(disks[at].most_bytes));
             evict(&mut disks[at..=at], |_| true, most)
         };
         if !fits {
             return Err(Error::new(Kind::NoRoom, "the cache is full of files that are in use"));
         }
-        *credit = grant.saturating_sub(bytes);
+        *allowance = next_allowance.saturating_sub(bytes);
         Ok(())
     }
 
+    fn own_budget_on(&self, disk: &Disk) -> u64 {
+        disk.budget_bytes.min(self.limit_bytes.unwrap_or(u64::MAX))
+    }
+
     fn count(&self) -> Result<Vec<Disk<'_>>> {
-        self.disks.iter().map(|roots| Disk::count(roots, self.limit_bytes)).collect()
+        let disks = self.disks.iter().map(|roots| Disk::count(roots, self.limit_bytes));
+        let disks = disks.collect::<Result<Vec<_>>>()?;
+        if !self.has_logged_budget.swap(true, Relaxed) {
+            for disk in &disks {
+                let budget = size(self.own_budget_on(disk));
+                for path in disk.paths() {
+                    log::info!("the cache is in {}, with a budget of {budget}", path.display());
+                }
+            }
+        }
+        Ok(disks)
     }
 
     fn root_of(&self, name: Name) -> &Root {
-        let found = self.places.iter().find(|&&(place, _)| place == name.place);
-        &found.expect("a name is of one of the dataset's places").1
+        let found = self.sources.iter().find(|&&(source, _)| source == name.place);
+        &found.expect("a name is of one of the dataset's sources").1
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
-use crate::storage::pool::Budget;
+use crate::storage::budget::Budget;
 use crate::storage::region::{Directory, roots};
 
 pub const PREFIX: &str = "shmstream-cache-";
@@ -13,10 +13,11 @@ pub const PREFIX: &str = "shmstream-cache-";
 pub struct Root {
     /// The cache directory is in this one.
     parent: PathBuf,
+    /// Whether the user has named it, with `local=`.
     is_chosen: bool,
     device: u64,
-    /// Whether other nodes may use it too.
-    pub is_shared: bool,
+    /// Then other nodes may use it too.
+    pub is_on_network: bool,
 }
 
 impl Root {
@@ -25,16 +26,16 @@ impl Root {
         let usual = roots::disks().into_iter().chain([roots::memory()]);
         let parents: Vec<_> = local.map_or_else(|| usual.collect(), |local| vec![local.into()]);
         let mut usable = parents.into_iter().map(|parent| {
-            let root = Self { parent, is_chosen: local.is_some(), device: 0, is_shared: false };
+            let root = Self { parent, is_chosen: local.is_some(), device: 0, is_on_network: false };
             let stat =
                 rustix::fs::fstat(root.open()?).map_err(|cause| root.failure(cause.into()))?;
-            Ok(Self { device: stat.st_dev, is_shared: roots::is_network(&root.parent), ..root })
+            Ok(Self { device: stat.st_dev, is_on_network: roots::is_network(&root.parent), ..root })
         });
         let first = usable.next().expect("there is a root in memory");
         first.or_else(|error| usable.find(Result::is_ok).unwrap_or(Err(error)))
     }
 
-    /// For each use, so that the directory may be deleted at any time.
+    /// Opens or creates the directory. Each use does, so that the directory may be deleted at any time.
     pub(super) fn open(&self) -> Result<Directory> {
         let create = || match self.is_chosen {
             // The user vouches for it, and network file systems often report other owners.
@@ -47,7 +48,7 @@ impl Root {
     }
 
     pub fn is_on_own_disk(&self) -> bool {
-        !self.is_shared && !roots::is_memory(&self.parent)
+        !self.is_on_network && !roots::is_memory(&self.parent)
     }
 
     /// For the files of all datasets together.
@@ -59,8 +60,7 @@ impl Root {
         }
     }
 
-    /// Whether the two draw on the same room.
-    pub(super) fn is_beside(&self, other: &Self) -> bool {
+    pub(super) fn shares_budget_with(&self, other: &Self) -> bool {
         (self.device, self.is_chosen) == (other.device, other.is_chosen)
     }
 

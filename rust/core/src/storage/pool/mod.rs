@@ -1,28 +1,29 @@
 //! A job's decoded shards: in shared memory while the budget lasts, then on local disk.
+//!
+//! The process that decodes a shard holds a job-wide lock, its *claim*, so that the others wait for
+//! its result and do not decode the shard too.
 
+mod directory;
 #[cfg(test)]
 mod tests;
-mod tier;
 
+use std::io;
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustc_hash::FxHashMap;
+pub use directory::Key;
+use directory::PoolDirectory;
 
-use tier::Tier;
-pub use tier::{Budget, Key};
-
-use crate::error::{Error, Kind, Result};
+pub use super::Outcome;
+use super::budget::Budget;
+use super::region::{Region, cleaner, job_name, roots};
+pub use super::stall::STALL;
+use super::stall::StallWatch;
+use crate::error::{Error, Kind, Result, size};
 use crate::io::Sink;
-use crate::storage::region::{Region, cleaner, job_name, roots};
 use crate::sys::lock::Access;
-use crate::sys::locked;
 use crate::sys::mapping::Bytes;
-
-/// A stopped process keeps its claim, so a claim without progress for this long is passed over.
-pub const STALL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct JobSettings {
@@ -34,79 +35,63 @@ pub struct JobSettings {
     pub disk_limit_bytes: Option<u64>,
 }
 
-/// What came of asking for a shard.
-pub enum Outcome<T> {
-    Got(T),
-    /// Someone else is at it, or the effort was too small. Ask again soon.
-    Later,
-    NoRoom,
-}
-
-impl<T> Outcome<T> {
-    pub fn and_then<U>(self, convert: impl FnOnce(T) -> Result<U>) -> Result<Outcome<U>> {
-        match self {
-            Self::Got(value) => convert(value).map(Outcome::Got),
-            Self::Later => Ok(Outcome::Later),
-            Self::NoRoom => Ok(Outcome::NoRoom),
-        }
-    }
-}
-
 #[derive(Default)]
 pub struct Pool {
-    tiers: Vec<Tier>,
-    watched: Mutex<FxHashMap<u128, Watch>>,
-}
-
-/// What we last saw of another process's work on a shard.
-struct Watch {
-    progress: u64,
-    since: Instant,
-    /// How many stalled claims we have passed over. Waiters thus agree on one successor.
-    stalls: u64,
+    /// In shared memory, and then on disk. Either may be missing.
+    directories: Vec<PoolDirectory>,
+    others_claims: StallWatch<u128>,
+    has_used_disk: AtomicBool,
 }
 
 impl Pool {
     /// Joins the job. A root that cannot be used is left out: that costs speed, not correctness.
-    pub fn join(job: &JobSettings, may_spill: bool) -> Self {
+    pub fn join(job: &JobSettings, may_use_disk: bool) -> Self {
         let name = job_name(&job.label, &job.token);
-        let memory = Region::join(&roots::memory(), &name).ok();
+        let memory = Region::join(&roots::memory(), &name);
         let mut disk = None;
         for root in roots::disks() {
-            if may_spill && disk.is_none() {
+            if may_use_disk && disk.is_none() {
                 disk = Region::join(&root, &name).ok();
             } else {
-                cleaner::sweep(&root);
+                cleaner::remove_dead_jobs(&root);
             }
         }
+        if let (Err(cause), Some(disk)) = (&memory, &disk) {
+            log::warn!(
+                "shared memory in {} cannot be used ({cause}), so shards are decoded to disk, in {}",
+                roots::memory().display(),
+                disk.path().display()
+            );
+        }
+        let memory = memory.ok();
         let disk = disk.filter(|disk| memory.as_ref().is_none_or(|m| !Arc::ptr_eq(m, disk)));
-        let tier = |region: Option<_>, limit: Option<u64>, default| {
-            Some(Tier::new(region?, limit.map_or(default, Budget::Bytes)))
+        let directory = |region: Option<_>, limit: Option<u64>, default| {
+            Some(PoolDirectory::new(region?, limit.map_or(default, Budget::Bytes)))
         };
-        let memory = tier(memory, job.shm_limit_bytes, Budget::ShareOfMemory);
-        let disk = tier(disk, job.disk_limit_bytes, Budget::ShareOfDisk);
-        Self { tiers: memory.into_iter().chain(disk).collect(), watched: Mutex::default() }
+        let memory = directory(memory, job.shm_limit_bytes, Budget::ShareOfMemory);
+        let disk = directory(disk, job.disk_limit_bytes, Budget::ShareOfDisk);
+        Self { directories: memory.into_iter().chain(disk).collect(), ..Self::default() }
     }
 
-    /// The job's directory in the place that shards go to first.
+    /// The region that shards go to first.
     pub fn first_region(&self) -> Option<Arc<Region>> {
-        self.tiers.first().map(|tier| tier.region.clone())
+        self.directories.first().map(|directory| directory.region.clone())
     }
 
-    /// The budget of the place that shards go to first.
+    /// The budget of the region that shards go to first.
     pub fn first_limit(&self) -> u64 {
-        self.tiers.first().and_then(Tier::limit).unwrap_or(0)
+        self.directories.first().and_then(PoolDirectory::budget_bytes).unwrap_or(0)
     }
 
-    /// Each of the job's directories, and its budget.
-    pub fn places(&self) -> impl Iterator<Item = (&Path, u64)> {
-        self.tiers.iter().map(|tier| (tier.region.path(), tier.limit().unwrap_or(0)))
+    /// The path and the budget of each region, best first.
+    pub fn budgets(&self) -> impl Iterator<Item = (&Path, u64)> {
+        self.directories.iter().map(|each| (each.region.path(), each.budget_bytes().unwrap_or(0)))
     }
 
     /// Maps and pins the shard, if it has been decoded.
     pub fn open(&self, key: Key) -> Option<Bytes> {
-        let bytes = self.tiers.iter().find_map(|tier| tier.open(key))?;
-        locked(&self.watched).remove(&key.hash);
+        let bytes = self.directories.iter().find_map(|directory| directory.open(key))?;
+        self.others_claims.forget(&key.hash);
         Some(bytes)
     }
 
@@ -120,9 +105,10 @@ impl Pool {
             return Ok(Outcome::Got(bytes));
         }
         let number = key.hash as u64;
-        let stalls = locked(&self.watched).get(&key.hash).map_or(0, |watch| watch.stalls);
-        let claim_number = number.wrapping_add(stalls << 32);
-        let mut regions = self.tiers.iter().map(|tier| &tier.region);
+        // A stalled process keeps its lock. All who waited move on to the same next one, so that
+        // only one of them takes the work over.
+        let claim_number = number.wrapping_add(self.others_claims.stalls(&key.hash) << 32);
+        let mut regions = self.directories.iter().map(|directory| &directory.region);
         let Some((region, claim)) =
             regions.find_map(|r| Some((r, r.lock(claim_number, Access::Exclusive).ok()?)))
         else {
@@ -130,43 +116,54 @@ impl Pool {
         };
         let progress = region.progress(number);
         let Some(_claim) = claim else {
-            self.watch(key, progress.load(Relaxed));
+            if self.others_claims.has_stalled(key.hash, progress.load(Relaxed), STALL) {
+                log::warn!(
+                    "a process of this job has made no progress in decoding a shard for {STALL:?}, \
+                     so another takes the shard over"
+                );
+            }
             return Ok(Outcome::Later);
         };
         progress.fetch_add(1, Relaxed);
-        locked(&self.watched).remove(&key.hash);
-        // Its last holder may have finished since we looked.
+        self.others_claims.forget(&key.hash);
+        // The claim's last holder may have finished since we looked.
         if let Some(bytes) = self.open(key) {
             return Ok(Outcome::Got(bytes));
         }
-        for tier in &self.tiers {
-            let Some(mut draft) = tier.draft(key) else { continue };
+        for (at, directory) in self.directories.iter().enumerate() {
+            let Some(mut partial) = directory.create(key) else { continue };
             let mut fault = None;
             let decoded = decode(&mut |piece| {
                 progress.fetch_add(1, Relaxed);
-                let written = draft.write(piece).inspect_err(|cause| fault = Some(cause.kind()));
+                let written = partial.write(piece).inspect_err(|cause| fault = Some(cause.kind()));
                 written.map_err(|cause| Error::new(Kind::Io, cause))
             });
             if let Some(fault) = fault {
-                drop(draft);
-                if fault != std::io::ErrorKind::OutOfMemory {
-                    tier.note_full();
+                drop(partial);
+                if fault != io::ErrorKind::OutOfMemory {
+                    directory.note_full();
                 }
-            } else if let Ok(bytes) = decoded.map(|()| draft.publish())? {
+            } else if let Ok(bytes) = decoded.map(|()| partial.publish())? {
+                if at > 0 {
+                    self.warn_once_of_disk(directory);
+                }
                 return Ok(Outcome::Got(bytes));
             }
         }
         Ok(Outcome::NoRoom)
     }
 
-    fn watch(&self, key: Key, progress: u64) {
-        let now = Instant::now();
-        let mut watched = locked(&self.watched);
-        let watch = watched.entry(key.hash).or_insert(Watch { progress, since: now, stalls: 0 });
-        if watch.progress != progress {
-            (watch.progress, watch.since) = (progress, now);
-        } else if now - watch.since > STALL {
-            (watch.stalls, watch.since) = (watch.stalls + 1, now);
+    fn warn_once_of_disk(&self, disk: &PoolDirectory) {
+        // With `shm_limit=0` the user has asked for the disk.
+        let is_chosen = self.directories[0].budget == Budget::Bytes(0);
+        if !is_chosen && !self.has_used_disk.swap(true, Relaxed) {
+            log::warn!(
+                "shared memory is full at its budget of {}, so shards are also decoded to disk, in \
+                 {}: raise shm_limit, or enlarge {}",
+                size(self.first_limit()),
+                disk.region.path().display(),
+                roots::memory().display()
+            );
         }
     }
 }

@@ -1,15 +1,16 @@
 use std::cell::Cell;
 
 use super::*;
+use crate::sys::tests::{Child, die, may_fork, no_forks};
 
 const SHARD_BYTES: u64 = 1 << 16;
 
 fn pool(roots: &[(&Path, u64)]) -> Pool {
-    let tier = |&(root, shards): &(&Path, u64)| {
+    let directory = |&(root, shards): &(&Path, u64)| {
         let region = Region::join(root, &job_name("test", b"")).unwrap();
-        Tier::new(region, Budget::Bytes(shards * SHARD_BYTES))
+        PoolDirectory::new(region, Budget::Bytes(shards * SHARD_BYTES))
     };
-    Pool { tiers: roots.iter().map(tier).collect(), ..Pool::default() }
+    Pool { directories: roots.iter().map(directory).collect(), ..Pool::default() }
 }
 
 fn key(shard: u8) -> Key {
@@ -27,11 +28,12 @@ fn pin(pool: &Pool, shard: u8) -> Bytes {
 }
 
 fn decodes(pool: &Pool) -> Vec<u64> {
-    pool.tiers.iter().map(|tier| tier.region.decodes().load(Relaxed)).collect()
+    pool.directories.iter().map(|directory| directory.region.decodes().load(Relaxed)).collect()
 }
 
 #[test]
 fn pinned_shards_stay_and_unpinned_ones_make_room() {
+    let _no_forks = no_forks();
     let root = tempfile::tempdir().unwrap();
     let pool = pool(&[(root.path(), 2)]);
     let _first = pin(&pool, 1);
@@ -39,11 +41,12 @@ fn pinned_shards_stay_and_unpinned_ones_make_room() {
     let _third = pin(&pool, 3);
     assert!(pool.open(key(1)).is_some() && pool.open(key(2)).is_none());
     assert!(matches!(fill(&pool, 4), Outcome::NoRoom));
-    assert_eq!(pool.tiers[0].region.used_bytes().load(Relaxed), 2 * SHARD_BYTES);
+    assert_eq!(pool.directories[0].region.used_bytes().load(Relaxed), 2 * SHARD_BYTES);
 }
 
 #[test]
-fn a_full_tier_spills_to_the_next() {
+fn shards_go_to_disk_when_shared_memory_is_full() {
+    let _no_forks = no_forks();
     let (memory, disk) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let pool = pool(&[(memory.path(), 1), (disk.path(), 8)]);
     let _pins = [1, 2, 3, 1, 2, 3].map(|shard| pin(&pool, shard));
@@ -52,15 +55,17 @@ fn a_full_tier_spills_to_the_next() {
 
 #[test]
 fn a_failed_decode_publishes_nothing_and_gives_its_room_back() {
+    let _no_forks = no_forks();
     let root = tempfile::tempdir().unwrap();
     let pool = pool(&[(root.path(), 1)]);
     let failed = pool.open_or_fill(key(1), |sink| sink(b"half").and(Err(Error::config("broken"))));
     assert!(failed.is_err() && pool.open(key(1)).is_none());
-    assert_eq!(pool.tiers[0].region.used_bytes().load(Relaxed), 0);
+    assert_eq!(pool.directories[0].region.used_bytes().load(Relaxed), 0);
 }
 
 #[test]
 fn a_claim_is_respected_until_it_stalls() {
+    let _no_forks = no_forks();
     let root = tempfile::tempdir().unwrap();
     let (stalled, waiter) = (pool(&[(root.path(), 4)]), pool(&[(root.path(), 4)]));
     let waits = Cell::new(0);
@@ -77,12 +82,38 @@ fn a_claim_is_respected_until_it_stalls() {
 
 #[test]
 fn the_last_member_leaves_nothing() {
+    let _no_forks = no_forks();
     let root = tempfile::tempdir().unwrap();
     let pool = pool(&[(root.path(), 1)]);
     let bytes = pin(&pool, 1);
-    cleaner::sweep(root.path());
+    cleaner::remove_dead_jobs(root.path());
     assert!(pool.open(key(1)).is_some());
     drop(pool);
     assert_eq!(root.path().read_dir().unwrap().count(), 0);
     assert!(bytes.array(0) == Some([1]) && bytes.is_intact());
+}
+
+#[test]
+fn the_claim_and_the_partial_file_of_a_dead_process_are_taken_over() {
+    let _may_fork = may_fork();
+    let root = tempfile::tempdir().unwrap();
+    let survivor = pool(&[(root.path(), 1)]);
+    let child = Child::start(|| {
+        let _ =
+            pool(&[(root.path(), 1)]).open_or_fill(key(1), |sink| sink(b"half").map(|()| die()));
+    });
+    assert!(child.was_killed());
+    assert_eq!(survivor.directories[0].region.used_bytes().load(Relaxed), SHARD_BYTES);
+    pin(&survivor, 1);
+    assert_eq!(survivor.directories[0].region.used_bytes().load(Relaxed), SHARD_BYTES);
+}
+
+#[test]
+fn a_child_that_drops_its_parents_shard_leaves_it_pinned() {
+    let _may_fork = may_fork();
+    let root = tempfile::tempdir().unwrap();
+    let pool = pool(&[(root.path(), 1)]);
+    let mut bytes = Some(pin(&pool, 1));
+    assert!(Child::start(|| drop(bytes.take())).has_passed());
+    assert!(matches!(fill(&pool, 2), Outcome::NoRoom));
 }

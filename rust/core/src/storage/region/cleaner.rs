@@ -1,4 +1,5 @@
-//! Finds jobs' regions and removes the dead ones. Safe at any moment, from any PID namespace.
+//! Finds jobs' regions and removes the dead ones. That is safe while other jobs run, also in
+//! other PID namespaces, because locks and not process ids tell which jobs live.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -22,7 +23,7 @@ pub struct RegionReport {
 }
 
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct JobsReport {
     pub regions: Vec<RegionReport>,
     /// Directories that are not this user's, and were not looked into.
     pub foreign: Vec<PathBuf>,
@@ -30,10 +31,10 @@ pub struct Survey {
 }
 
 /// Lists this user's regions under every root, and removes the dead ones if asked to.
-pub fn survey(remove_dead: bool) -> Survey {
-    let mut survey = Survey::default();
+pub fn scan_jobs(remove_dead: bool) -> JobsReport {
+    let mut report = JobsReport::default();
     for root in roots::all() {
-        survey.visit(&root, remove_dead, |user, name| {
+        report.visit(&root, remove_dead, |user, name| {
             let job = user.child(name)?;
             let (is_live, decodes) = inspect(&job)?;
             let bytes = job.bytes()?;
@@ -42,12 +43,12 @@ pub fn survey(remove_dead: bool) -> Survey {
             Ok(Some(RegionReport { job: name.into(), path, is_live, is_removed, bytes, decodes }))
         });
     }
-    survey
+    report
 }
 
 /// Removes this user's dead jobs under `root`, as far as it can.
-pub fn sweep(root: &Path) {
-    Survey::default().visit(root, true, |user, name| {
+pub fn remove_dead_jobs(root: &Path) {
+    JobsReport::default().visit(root, true, |user, name| {
         if !inspect(&user.child(name)?)?.0 {
             user.remove_job_if_dead(name)?;
         }
@@ -55,7 +56,7 @@ pub fn sweep(root: &Path) {
     });
 }
 
-impl Survey {
+impl JobsReport {
     fn visit(
         &mut self,
         root: &Path,

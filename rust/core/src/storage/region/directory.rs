@@ -10,7 +10,8 @@ use rustix::io::Errno;
 use crate::sys::lock::{Access, LockFile};
 
 pub const USER_PREFIX: &str = "shmstream-";
-/// The file in a job's directory that members lock. It also holds their shared counters.
+/// The file in a job's directory that its processes, the *members*, lock. It also holds their
+/// shared counters.
 pub const MEMBERS: &str = "members";
 /// The byte of [`MEMBERS`] that members lock shared and a cleaner locks exclusively.
 pub const LIVENESS_BYTE: u64 = 0;
@@ -63,14 +64,14 @@ impl Directory {
         unreachable!("a directory has finitely many entries")
     }
 
-    /// The same, under a root where no stranger can have been first.
+    /// This user's directory under a `root` that the user has chosen. Its owner is not checked.
     pub fn create_trusted(root: &Path, prefix: &str) -> io::Result<Self> {
         let path = root.join(user_name(prefix));
         make_directory(CWD, &path)?;
         Self::open(CWD, &path, path.clone())
     }
 
-    /// Those that one of these two has made.
+    /// The directories that [`Self::create_for_user`] or [`Self::create_trusted`] has made.
     pub fn of_user(root: &Path, prefix: &str, is_trusted: bool) -> impl Iterator<Item = Self> {
         let name = user_name(prefix);
         let paths = std::fs::read_dir(root).into_iter().flatten().flatten().map(|e| e.path());
@@ -121,7 +122,7 @@ impl Directory {
         Ok(rustix::fs::unlinkat(self, name, AtFlags::empty())?)
     }
 
-    /// Locks this job's directory, or returns `None` if another holder or a removal is in the way.
+    /// Locks the job whose directory this is, or returns `None` if another holder is in the way.
     pub fn lock_job(&self, access: Access) -> io::Result<Option<LockFile>> {
         let members = LockFile::open(self, MEMBERS, OFlags::CREATE)?;
         let is_held = members.try_lock(LIVENESS_BYTE, access)? && members.is_named(self, MEMBERS);

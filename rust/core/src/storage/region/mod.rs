@@ -1,4 +1,5 @@
-//! A job's private directory on one file system. It lives as long as a member holds its lock.
+//! A *region*: a job's private directory on one file system, and the counters that its processes
+//! share. It lives as long as one of those *members* holds its lock.
 
 pub mod cleaner;
 mod directory;
@@ -26,12 +27,12 @@ use crate::sys::mapping::Counters;
 const USED_BYTES: usize = 0;
 const DECODES: usize = 1;
 const FIRST_PROGRESS: usize = 2;
-const FIRST_MARK: usize = 512;
+const FIRST_CHECKED: usize = 512;
 const COUNTERS: usize = 4096;
 const MAX_NOTE_BYTES: u64 = 1 << 16;
 
 /// How long a cleaner that is removing a dead job of the same name may keep us out.
-const CLEANER_PATIENCE: Duration = Duration::from_secs(2);
+const CLEANER_TIMEOUT: Duration = Duration::from_secs(2);
 
 static JOINED: PerProcess<Mutex<Vec<Weak<Region>>>> = PerProcess::new();
 
@@ -41,7 +42,8 @@ pub struct Region {
     user: Directory,
     job: Directory,
     counters: Counters,
-    /// `None` after leaving. Read-locked while the directory is changed, so nothing outlives that.
+    /// `None` after leaving. It is read-locked while the directory is used, so that no thread
+    /// creates a file there after this process has left.
     membership: RwLock<Option<LockFile>>,
 }
 
@@ -55,18 +57,18 @@ impl Region {
             return Ok(region);
         }
         std::fs::create_dir_all(root)?;
-        cleaner::sweep(root);
+        cleaner::remove_dead_jobs(root);
         let started = Instant::now();
         let mut own_name = name.to_owned();
         let (user, job, members) = loop {
-            match Self::enter(root, &own_name) {
-                Ok(Some(entered)) => break entered,
+            match Self::try_to_join(root, &own_name) {
+                Ok(Some(parts)) => break parts,
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ if started.elapsed() > 2 * CLEANER_PATIENCE => {
+                _ if started.elapsed() > 2 * CLEANER_TIMEOUT => {
                     return Err(io::ErrorKind::TimedOut.into());
                 }
-                // A stopped cleaner keeps its lock. Going alone costs memory, never correctness.
-                _ if started.elapsed() > CLEANER_PATIENCE => {
+                // A stopped cleaner keeps its lock. A directory of our own costs only memory.
+                _ if started.elapsed() > CLEANER_TIMEOUT => {
                     own_name = job_name("alone", &crate::sys::nonce().to_le_bytes());
                 }
                 _ => std::thread::sleep(Duration::from_micros(crate::sys::nonce() % 500)),
@@ -78,7 +80,7 @@ impl Region {
             reserved => reserved.map_err(io::Error::from),
         };
         let counters = sized.and_then(|()| Counters::map(members.file(), COUNTERS));
-        let counters = counters.inspect_err(|_| depart(&user, &own_name, &members))?;
+        let counters = counters.inspect_err(|_| end_membership(&user, &own_name, &members))?;
         let membership = RwLock::new(Some(members));
         let region = Arc::new(Self {
             root: root.into(),
@@ -92,14 +94,17 @@ impl Region {
         Ok(region)
     }
 
-    fn enter(root: &Path, name: &str) -> io::Result<Option<(Directory, Directory, LockFile)>> {
+    fn try_to_join(
+        root: &Path,
+        name: &str,
+    ) -> io::Result<Option<(Directory, Directory, LockFile)>> {
         let user = Directory::create_for_user(root, USER_PREFIX)?;
         let locked =
             user.create_child(name).and_then(|job| Ok((job.lock_job(Access::Shared)?, job)));
         let (members, job) = locked.inspect_err(|error| {
-            // After a lost race the caller tries again, and tidying would make others lose too.
+            // After a lost race the caller tries again, and a removal would make others lose too.
             if error.kind() != io::ErrorKind::NotFound {
-                tidy(&user, name);
+                remove_if_unused(&user, name);
             }
         })?;
         Ok(members.map(|members| (user, job, members)))
@@ -115,7 +120,7 @@ impl Region {
         let members = self.membership.write().unwrap_or_else(PoisonError::into_inner).take();
         let name = self.job.path.file_name().and_then(|name| name.to_str());
         if let (Some(members), Some(name)) = (members, name) {
-            depart(&self.user, name, &members);
+            end_membership(&self.user, name, &members);
         }
     }
 
@@ -134,15 +139,15 @@ impl Region {
         }
     }
 
-    /// Replaces the job's note `number` in one step.
+    /// Leaves a short text for the job's other processes. It replaces note `number` in one step.
     pub fn post_note(&self, number: u64, text: &str) -> io::Result<()> {
         self.with_directory(|job| {
-            let (name, draft) = (note_name(number), note_name(crate::sys::nonce()));
+            let (name, partial) = (note_name(number), note_name(crate::sys::nonce()));
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let mut file = File::from(rustix::fs::openat(job, &draft, flags, Mode::RUSR)?);
+            let mut file = File::from(rustix::fs::openat(job, &partial, flags, Mode::RUSR)?);
             let written = file.write_all(text.as_bytes());
-            let posted = written.and_then(|()| Ok(rustix::fs::renameat(job, &draft, job, name)?));
-            posted.inspect_err(|_| drop(job.unlink(&draft)))
+            let posted = written.and_then(|()| Ok(rustix::fs::renameat(job, &partial, job, name)?));
+            posted.inspect_err(|_| drop(job.unlink(&partial)))
         })
     }
 
@@ -167,26 +172,28 @@ impl Region {
         self.counters.get(USED_BYTES)
     }
 
+    /// How many shards have been decoded into it.
     pub fn decodes(&self) -> &AtomicU64 {
         self.counters.get(DECODES)
     }
 
-    /// A counter that moves while the holder of claim `number` works. Claims may share one.
+    /// A counter that the holder of lock `number` raises as it works. Several locks may share one.
     pub fn progress(&self, number: u64) -> &AtomicU64 {
-        self.counters.get(FIRST_PROGRESS + number as usize % (FIRST_MARK - FIRST_PROGRESS))
+        self.counters.get(FIRST_PROGRESS + number as usize % (FIRST_CHECKED - FIRST_PROGRESS))
     }
 
-    /// Makes the job remember a hash, until another takes its place.
-    pub fn set_mark(&self, hash: u64) {
-        self.mark(hash).store(hash, Relaxed);
+    /// Tells the job that this version of a cache file has the right checksum. Another version may
+    /// displace it, and the file is then checked again.
+    pub fn note_checked(&self, version: u64) {
+        self.checked_slot(version).store(version, Relaxed);
     }
 
-    pub fn has_mark(&self, hash: u64) -> bool {
-        self.mark(hash).load(Relaxed) == hash
+    pub fn is_checked(&self, version: u64) -> bool {
+        self.checked_slot(version).load(Relaxed) == version
     }
 
-    fn mark(&self, hash: u64) -> &AtomicU64 {
-        self.counters.get(FIRST_MARK + hash as usize % (COUNTERS - FIRST_MARK))
+    fn checked_slot(&self, version: u64) -> &AtomicU64 {
+        self.counters.get(FIRST_CHECKED + version as usize % (COUNTERS - FIRST_CHECKED))
     }
 }
 
@@ -200,14 +207,14 @@ fn note_name(number: u64) -> String {
     format!("note{number:016x}")
 }
 
-/// Gives up membership. The last member out removes the job; what it cannot, the next launch will.
-fn depart(user: &Directory, name: &str, members: &LockFile) {
+/// The last member to leave removes the job. What it cannot remove, the next launch will.
+fn end_membership(user: &Directory, name: &str, members: &LockFile) {
     // Closing is not enough: the counters' mapping keeps the lock.
     let _ = members.unlock(LIVENESS_BYTE);
-    tidy(user, name);
+    remove_if_unused(user, name);
 }
 
-fn tidy(user: &Directory, name: &str) {
+fn remove_if_unused(user: &Directory, name: &str) {
     let _ = user.remove_job_if_dead(name);
     user.remove_if_empty();
 }

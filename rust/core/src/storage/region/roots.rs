@@ -1,9 +1,9 @@
-//! The file systems that hold regions.
+//! The *roots*: the directories, such as `/dev/shm` and `/tmp`, under which regions and caches lie.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
-/// Types of `statfs`.
+/// The numbers by which `statfs` names file systems.
 const MEMORY: [u32; 2] = [
     0x0102_1994, // tmpfs
     0x8584_58f6, // ramfs

@@ -1,9 +1,9 @@
-//! A region used as a directory of immutable files under a byte budget.
+//! The pool's files in one region. They never change once complete, and stay within a budget.
 //!
-//! A reader pins a file with a shared lock, which its mapping keeps. Only a file that can be locked
-//! exclusively is evicted, so the budget counts all the memory that is really held. Every file has
-//! its size in its one name, and whoever unlinks that name gives the bytes back. A file whose size
-//! was not known beforehand has 0 there, and always has the length that is reserved for it.
+//! A mapped file is pinned and so never evicted, which makes the budget cover all the memory that
+//! is really held. The job counts its bytes in a shared counter. A file's name states its size, and
+//! whoever unlinks the name subtracts that. If the size was not known beforehand the name has 0,
+//! and the file's length is always what has been counted for it.
 
 use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,12 +13,16 @@ use std::time::{Duration, Instant};
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
+use crate::error::size;
+use crate::storage::budget::Budget;
+use crate::storage::pin::{self, WithoutLocks};
 use crate::storage::region::{Directory, Region};
-use crate::sys::lock::{Access, LockFile, PIN_BYTE};
+use crate::sys::lock::LockFile;
 use crate::sys::mapping::Bytes;
-use crate::sys::{locked, memory, nonce};
+use crate::sys::{locked, nonce};
 
-const LIMIT_LIFETIME: Duration = Duration::from_millis(100);
+/// How long a measured budget is used, and how long after a write has found no space.
+const BUDGET_LIFETIME: Duration = Duration::from_millis(100);
 const FULL_LIFETIME: Duration = Duration::from_secs(60);
 /// After a scan that freed nothing, wait this many times its duration, to bound the time in scans.
 const SCAN_BACKOFF: u32 = 10;
@@ -37,34 +41,11 @@ impl Key {
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Budget {
-    Bytes(u64),
-    /// Half of the file system's room, and a quarter of the memory that the process may still use.
-    ShareOfMemory,
-    /// A quarter of the file system's room.
-    ShareOfDisk,
-}
-
-impl Budget {
-    /// For files in `directory` that now take `used_bytes`.
-    pub fn limit(self, directory: &Directory, used_bytes: u64) -> io::Result<u64> {
-        let stats = rustix::fs::fstatvfs(directory)?;
-        let room = stats.f_bavail.saturating_mul(stats.f_frsize).saturating_add(used_bytes);
-        Ok(match self {
-            Self::Bytes(limit) => limit.min(room - room / 8),
-            Self::ShareOfDisk => room / 4,
-            Self::ShareOfMemory => {
-                (room / 2).min(memory::headroom_bytes().saturating_add(used_bytes) / 4)
-            }
-        })
-    }
-}
-
-pub struct Tier {
+pub struct PoolDirectory {
     pub region: Arc<Region>,
-    budget: Budget,
-    limit: Mutex<Option<(Instant, u64)>>,
+    pub budget: Budget,
+    /// The budget in bytes, and when to measure it again.
+    measured: Mutex<Option<(Instant, u64)>>,
     eviction: Mutex<Eviction>,
 }
 
@@ -75,52 +56,48 @@ struct Eviction {
     no_scan_before: Option<Instant>,
 }
 
-impl Tier {
+impl PoolDirectory {
     pub fn new(region: Arc<Region>, budget: Budget) -> Self {
-        Self { region, budget, limit: Mutex::default(), eviction: Mutex::default() }
+        Self { region, budget, measured: Mutex::default(), eviction: Mutex::default() }
     }
 
     /// Maps and pins the file, if it is here.
     pub fn open(&self, key: Key) -> Option<Bytes> {
         let name = key.name();
         let pinned = self.region.with_directory(|job| {
-            let file = LockFile::open(job, &name, OFlags::empty())?;
-            if !(file.try_lock(PIN_BYTE, Access::Shared)? && file.is_named(job, &name)) {
-                return Err(io::ErrorKind::NotFound.into());
-            }
+            let file = pin::open(job, &name, OFlags::empty(), WithoutLocks::GiveUp)?;
+            let file = file.ok_or(io::ErrorKind::NotFound)?;
             let bytes = if key.is_estimate { file.file().metadata()?.len() } else { key.bytes };
             Bytes::map_locked(file, bytes as usize)
         });
         pinned.ok()
     }
 
-    /// Reserves room and creates a file of our own, or returns `None`. It never waits for room.
-    pub fn draft(&self, key: Key) -> Option<Draft<'_>> {
+    /// Creates a file to fill, under a private name. Gives `None` at once if the budget is spent.
+    pub fn create(&self, key: Key) -> Option<PartialFile<'_>> {
         let (expected, key) =
             (key.bytes, Key { bytes: if key.is_estimate { 0 } else { key.bytes }, ..key });
-        self.reserve(charge(key.bytes))?;
+        self.reserve(in_whole_pages(key.bytes))?;
         let name = format!("{}-{:016x}", key.name(), nonce());
-        let created = self.region.with_directory(|job| {
-            let file = LockFile::open(job, &name, OFlags::CREATE | OFlags::EXCL)?;
-            // An evictor can take the file before it is pinned, and then gives its bytes back.
-            let is_pinned = file.try_lock(PIN_BYTE, Access::Shared).unwrap_or(false);
-            Ok((is_pinned && file.is_named(job, &name)).then_some(file))
-        });
-        let file = created.inspect_err(|_| self.give_back(key.bytes)).ok()??;
-        let reservation = Reservation { tier: self, name: Some(name) };
-        let mut draft = Draft { key, file, written: 0, reservation };
-        draft.resize(expected).ok().map(|()| draft)
+        let flags = OFlags::CREATE | OFlags::EXCL;
+        // If it is evicted before it is pinned, whoever evicts it subtracts its bytes.
+        let created =
+            self.region.with_directory(|job| pin::open(job, &name, flags, WithoutLocks::GiveUp));
+        let file = created.inspect_err(|_| self.subtract(key.bytes)).ok()??;
+        let reservation = Reservation { directory: self, name: Some(name) };
+        let mut partial = PartialFile { key, file, written: 0, reservation };
+        partial.resize(expected).ok().map(|()| partial)
     }
 
-    /// Takes what is used now for the limit, for a while: a quota does not show in the free space.
+    /// For a while, lowers the budget to what is used now: a quota does not show in the free space.
     pub fn note_full(&self) {
         let used = self.region.used_bytes().load(Relaxed);
-        *locked(&self.limit) = Some((Instant::now() + FULL_LIFETIME, used));
+        *locked(&self.measured) = Some((Instant::now() + FULL_LIFETIME, used));
     }
 
     fn reserve(&self, bytes: u64) -> Option<()> {
-        let limit = self.limit().filter(|&limit| bytes <= limit)?;
-        let fits = |used: u64| used.checked_add(bytes).filter(|&total| total <= limit);
+        let budget = self.budget_bytes().filter(|&budget| bytes <= budget)?;
+        let fits = |used: u64| used.checked_add(bytes).filter(|&total| total <= budget);
         while self.region.used_bytes().fetch_update(Relaxed, Relaxed, fits).is_err() {
             self.region.with_directory(|job| self.evict_one(job)).ok().filter(|&freed| freed)?;
         }
@@ -128,17 +105,20 @@ impl Tier {
     }
 
     /// Measured again and again, so that the pool makes way for the trainer and for other jobs.
-    pub fn limit(&self) -> Option<u64> {
-        let mut cached = locked(&self.limit);
-        if cached.is_none_or(|(expiry, _)| Instant::now() > expiry) {
+    pub fn budget_bytes(&self) -> Option<u64> {
+        let mut measured = locked(&self.measured);
+        if measured.is_none_or(|(expiry, _)| Instant::now() > expiry) {
             let used = self.region.used_bytes().load(Relaxed);
-            let limit = self.region.with_directory(|job| self.budget.limit(job, used)).ok()?;
-            *cached = Some((Instant::now() + LIMIT_LIFETIME, limit));
+            let bytes = self.region.with_directory(|job| self.budget.measure(job, used)).ok()?;
+            if measured.replace((Instant::now() + BUDGET_LIFETIME, bytes)).is_none() {
+                let (path, budget) = (self.region.path().display(), size(bytes));
+                log::info!("the job's shards can go to {path}, with a budget of {budget}");
+            }
         }
-        cached.map(|(_, limit)| limit)
+        measured.map(|(_, bytes)| bytes)
     }
 
-    /// Removes the oldest file that no one pins. Readers pin what their future order needs.
+    /// Removes the oldest file that no one pins. Readers pin the shards that they will read soon.
     fn evict_one(&self, job: &Directory) -> io::Result<bool> {
         let mut eviction = locked(&self.eviction);
         let evict_any = |candidates: &mut Vec<String>| {
@@ -152,7 +132,7 @@ impl Tier {
             return Ok(false);
         }
         eviction.candidates = job.names()?;
-        eviction.candidates.retain(|name| size_in(name).is_some());
+        eviction.candidates.retain(|name| size_in_name(name).is_some());
         eviction.candidates.sort_by_cached_key(|name| {
             std::cmp::Reverse(job.stat(name).map(|stat| (stat.st_mtime, stat.st_mtime_nsec)).ok())
         });
@@ -162,42 +142,40 @@ impl Tier {
     }
 
     fn evict(&self, job: &Directory, name: &str) -> bool {
-        LockFile::open(job, name, OFlags::empty()).is_ok_and(|file| {
-            file.try_lock(PIN_BYTE, Access::Exclusive).unwrap_or(false)
-                && file.is_named(job, name)
-                && self.unlink(job, name).is_ok()
-        })
+        pin::lock_for_removal(job, name, WithoutLocks::GiveUp)
+            .is_some_and(|_lock| self.unlink(job, name).is_ok())
     }
 
     fn unlink(&self, job: &Directory, name: &str) -> io::Result<()> {
-        let bytes = match size_in(name).unwrap_or(0) {
+        let bytes = match size_in_name(name).unwrap_or(0) {
             0 => job.stat(name)?.st_size as u64,
             bytes => bytes,
         };
-        job.unlink(name).map(|()| self.give_back(bytes))
+        job.unlink(name).map(|()| self.subtract(bytes))
     }
 
-    fn give_back(&self, bytes: u64) {
-        let less = |used: u64| Some(used.saturating_sub(charge(bytes)));
+    fn subtract(&self, bytes: u64) {
+        let less = |used: u64| Some(used.saturating_sub(in_whole_pages(bytes)));
         let _ = self.region.used_bytes().fetch_update(Relaxed, Relaxed, less);
     }
 }
 
 /// A file being filled.
-pub struct Draft<'a> {
+pub struct PartialFile<'a> {
     key: Key,
     file: LockFile,
     written: u64,
     reservation: Reservation<'a>,
 }
 
-/// Removes the file and gives its room back when dropped, unless its name has been taken out.
+/// When dropped, it removes the file and subtracts its bytes, unless that has been published.
 struct Reservation<'a> {
-    tier: &'a Tier,
+    directory: &'a PoolDirectory,
+    /// `None` once published.
     name: Option<String>,
 }
 
-impl Draft<'_> {
+impl PartialFile<'_> {
     /// Written, not mapped: a full file system is then an error instead of a signal.
     pub fn write(&mut self, piece: &[u8]) -> io::Result<()> {
         self.written += piece.len() as u64;
@@ -209,25 +187,28 @@ impl Draft<'_> {
 
     /// Fails as `OutOfMemory` if the budget is spent.
     fn resize(&mut self, bytes: u64) -> io::Result<()> {
-        let (tier, old, new) = (self.reservation.tier, charge(self.key.bytes), charge(bytes));
+        let (directory, old, new) =
+            (self.reservation.directory, in_whole_pages(self.key.bytes), in_whole_pages(bytes));
         if !self.key.is_estimate {
             return Ok(());
         } else if new > old {
-            let fits = tier.limit().is_some_and(|limit| new <= limit);
-            fits.then(|| tier.reserve(new - old)).flatten().ok_or(io::ErrorKind::OutOfMemory)?;
+            let fits = directory.budget_bytes().is_some_and(|budget| new <= budget);
+            fits.then(|| directory.reserve(new - old))
+                .flatten()
+                .ok_or(io::ErrorKind::OutOfMemory)?;
         }
         let resized = self.file.file().set_len(bytes);
-        tier.give_back(new.max(old) - if resized.is_ok() { new } else { old });
+        directory.subtract(new.max(old) - if resized.is_ok() { new } else { old });
         resized.map(|()| self.key.bytes = bytes)
     }
 
-    /// Maps the finished file and gives it its public name. If another filler was first, the file
+    /// Maps the finished file and gives it its public name. If another process was first, the file
     /// keeps its private name, and is evicted like any other once we let go of it.
     pub fn publish(mut self) -> io::Result<Bytes> {
         self.resize(self.written)?;
         let bytes = Bytes::map_locked(self.file, self.key.bytes as usize)?;
         let (private, public) = (self.reservation.name.take().unwrap_or_default(), self.key.name());
-        let region = &self.reservation.tier.region;
+        let region = &self.reservation.directory.region;
         let _ = region.with_directory(|job| {
             match rustix::fs::renameat_with(job, &private, job, &public, RenameFlags::NOREPLACE) {
                 Err(Errno::INVAL) => Ok(rustix::fs::renameat(job, &private, job, &public)?),
@@ -242,15 +223,16 @@ impl Draft<'_> {
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
-            let _ = self.tier.region.with_directory(|job| self.tier.unlink(job, name));
+            let _ = self.directory.region.with_directory(|job| self.directory.unlink(job, name));
         }
     }
 }
 
-fn charge(bytes: u64) -> u64 {
+/// What a file of this size takes.
+fn in_whole_pages(bytes: u64) -> u64 {
     bytes.checked_next_multiple_of(rustix::param::page_size() as u64).unwrap_or(u64::MAX)
 }
 
-fn size_in(name: &str) -> Option<u64> {
+fn size_in_name(name: &str) -> Option<u64> {
     name.split('-').nth(1)?.parse().ok()
 }

@@ -1,4 +1,4 @@
-//! A job's place for a dataset that one of its processes builds for all.
+//! The directories and locks for a dataset that one of a job's processes builds for all of them.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,35 +11,37 @@ use crate::sys::lock::{Access, LockFile};
 
 const POLL: Duration = Duration::from_millis(10);
 
-/// The data lasts until the last process lets go of this.
-pub struct Workshop {
+/// The data is removed when the last process drops this.
+pub struct SharedBuild {
     pool: Pool,
     pub region: Arc<Region>,
+    /// Names the dataset. The builder holds the lock of this number.
     key: u64,
-    using: Option<LockFile>,
+    /// Every process that uses the data holds the lock `!key`, shared.
+    usage_lock: Option<LockFile>,
 }
 
-impl Workshop {
-    pub fn enter(job: &JobSettings, key: u64, interrupt: Interrupt) -> Result<Self> {
+impl SharedBuild {
+    pub fn join(job: &JobSettings, key: u64, interrupt: Interrupt) -> Result<Self> {
         let pool = Pool::join(job, true);
         let region = pool.first_region().ok_or_else(|| {
             Error::new(Kind::Io, "neither shared memory nor a local disk can be written to")
                 .advising("Set SHMSTREAM_CACHE_DIR, or pass persist=")
         })?;
-        let mut workshop = Self { pool, region, key, using: None };
-        workshop.using = Some(workshop.wait_for(!key, Access::Shared, interrupt)?);
-        Ok(workshop)
+        let mut build = Self { pool, region, key, usage_lock: None };
+        build.usage_lock = Some(build.wait_for(!key, Access::Shared, interrupt)?);
+        Ok(build)
     }
 
     /// Waits until no live process is building, however long that takes, and keeps others out.
-    pub fn claim(&self, interrupt: Interrupt) -> Result<LockFile> {
+    pub fn lock_for_building(&self, interrupt: Interrupt) -> Result<LockFile> {
         self.wait_for(self.key, Access::Exclusive, interrupt)
     }
 
     /// The directories for the data, best first, each with its budget. They need not exist.
-    pub fn places(&self) -> Vec<(PathBuf, u64)> {
+    pub fn directories(&self) -> Vec<(PathBuf, u64)> {
         let name = format!("built.{:016x}", self.key);
-        self.pool.places().map(|(job, limit)| (job.join(&name), limit)).collect()
+        self.pool.budgets().map(|(job, budget)| (job.join(&name), budget)).collect()
     }
 
     fn wait_for(&self, number: u64, access: Access, interrupt: Interrupt) -> Result<LockFile> {
@@ -54,11 +56,11 @@ impl Workshop {
     }
 }
 
-impl Drop for Workshop {
+impl Drop for SharedBuild {
     fn drop(&mut self) {
-        self.using = None;
+        self.usage_lock = None;
         if let Ok(Some(_alone)) = self.region.lock(!self.key, Access::Exclusive) {
-            for (directory, _) in self.places() {
+            for (directory, _) in self.directories() {
                 let _ = std::fs::remove_dir_all(directory);
             }
         }
