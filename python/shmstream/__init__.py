@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shmstream._loader._loader import StreamingDataLoader
     from shmstream._reader._lengths import record_lengths
     from shmstream._reader._stream import Stream
+    from shmstream._trainer._mixin import TrainerMixin
     from shmstream._writing._merge import merge_index
     from shmstream._writing._writer import MDSWriter
 
@@ -39,6 +40,7 @@ __all__ = [
     "StreamingDataLoader",
     "StreamingDataset",
     "TokensLoader",
+    "TrainerMixin",
     "clean_stale_shared_memory",
     "merge_index",
     "optimize",
@@ -59,6 +61,7 @@ _MODULES = {
     "StreamingDataLoader": "_loader._loader",
     "StreamingDataset": "_dataset._dataset",
     "TokensLoader": "_columns._tokens",
+    "TrainerMixin": "_trainer._mixin",
     "merge_index": "_writing._merge",
     "optimize": "_convert._optimizing",
     "record_lengths": "_reader._lengths",

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 
 from torch.utils.data import get_worker_info
 
@@ -12,6 +13,9 @@ from shmstream._epochs._cursor import OpenPasses, refuse
 from shmstream._epochs._instructions import Instructions
 from shmstream._integrations import _torch
 from shmstream._integrations._consumer import Consumer
+from shmstream._order._next_pass import NextPass
+from shmstream._order._order import Order
+from shmstream._order._position import Position
 from shmstream._order._weights import ENDLESS
 from shmstream._util._lifetime import end_with_rank
 from shmstream.errors import ConfigError, UsageError
@@ -21,6 +25,7 @@ def begin(core: Core, consumer: Consumer) -> ActivePass:
     """A pass that this process reads."""
     if get_worker_info() is not None:
         active = _begin_in_worker(core)
+        _check_split_once(consumer.trainer.splits_again, active.order)
     else:
         # An `__iter__` override may read on another thread, which knows nothing of the loader.
         if consumer.dataset is None and core.cursor.first_batch is not None:
@@ -28,11 +33,6 @@ def begin(core: Core, consumer: Consumer) -> ActivePass:
         active = begin_in_rank(core, consumer)
         if consumer.reads(core) and not consumer.reads_plainly(core):
             _torch.at_end_of_loop(core.cursor.end_loop)
-    if consumer.trainer.splits_again and active.order.layout.ranks.world_size > 1:
-        raise ConfigError(
-            "with dispatch_batches=False, Accelerate would split this rank's share again and lose "
-            "the rest: use StreamingDataLoader(dataset, batch_size) in place of DataLoader"
-        )
     return active
 
 
@@ -40,9 +40,12 @@ def begin_in_rank(core: Core, consumer: Consumer) -> ActivePass:
     """Fixes a pass, for the rank itself or for the loader's workers."""
     cursor, trainer, is_plain = core.cursor, consumer.trainer, consumer.reads_plainly(core)
     order, fit = core.order(consumer, is_reading=True), trainer.fit
+    _check_split_once(trainer.splits_again, order)
     if fit is not None:
         cursor.move(fit.adopt(cursor.next_pass, order, core.has_trained_under_lightning))
         core.has_trained_under_lightning = True
+    if trainer.overfits and (order.settings.is_endless or not cursor.next_pass.goes_on):
+        cursor.move(NextPass())
     next_pass = cursor.next_pass
     if next_pass.is_lost and not order.settings.shuffle:
         raise UsageError(
@@ -52,10 +55,12 @@ def begin_in_rank(core: Core, consumer: Consumer) -> ActivePass:
         )
     core.loader_shuffles = order.settings.shuffle != core.settings.shuffle
     start = next_pass.resume_point(order)
+    steps, merged = consumer.skipped_steps, order.layout.ranks.merged
     if is_plain and trainer.take_skipped_steps is not None:
-        merged = order.layout.ranks.merged
-        steps = trainer.take_skipped_steps(order.layout.steps(start.position.left) // merged)
-        start = start._replace(position=order.skip(start.position, steps * merged, in_steps=True))
+        whole = order.layout.steps(start.position.left) // merged
+        steps += trainer.take_skipped_steps(whole) * merged
+    if is_plain and steps:
+        start = start._replace(position=_later_in_epoch(order, start.position, steps))
     active = ActivePass(order, next_pass, start, consumer.seed)
     active.why_untracked = _why_untracked(consumer, is_plain)
     active.is_tallied = is_plain or not consumer.workers
@@ -70,10 +75,27 @@ def begin_in_rank(core: Core, consumer: Consumer) -> ActivePass:
         first_batch.begun.append(active)
     if order.settings.is_endless and (earlier := list(cursor.open.values())):
         active.check_with(functools.partial(_overtake, cursor.open, earlier))
+    if trainer.splits_again is not None:
+        # A wrapper's thread may begin to read before the loop does.
+        active.check_with(lambda _: _check_split_once(trainer.splits_again, order))
     cursor.add(active, next_pass)
     if check := _agreement.checker(core.identity, core.built_at, active, cursor.passed_over):
         active.check_with(check)
     return active
+
+
+def _later_in_epoch(order: Order, at: Position, steps: int) -> Position:
+    at = at.after(steps * order.layout.stride)
+    return order.adapt(at) if at.left else at
+
+
+def _check_split_once(splits_again: Callable[[], bool] | None, order: Order) -> None:
+    if order.layout.ranks.world_size > 1 and splits_again is not None and splits_again():
+        raise ConfigError(
+            "this dataset reads only its rank's share, in a thread or worker where Accelerate may "
+            "split that again and lose the rest: give it rank=0 and world_size=1, so that "
+            "Accelerate alone splits it, or read it with a StreamingDataLoader"
+        )
 
 
 def _begin_in_worker(core: Core) -> ActivePass:

@@ -16,8 +16,6 @@ from collections.abc import Iterable
 from types import MethodType
 from typing import Any
 
-from torch.utils.data import Dataset
-
 from shmstream import errors
 from shmstream._epochs import _reports, _seeking
 from shmstream._epochs._active_pass import ActivePass
@@ -25,11 +23,9 @@ from shmstream._epochs._beginning import begin_in_rank
 from shmstream._epochs._core import LIVE, Core
 from shmstream._epochs._instructions import Instructions
 from shmstream._integrations import _callers, _torch
+from shmstream._integrations._wrappers import find_datasets
 from shmstream._native import Tally
 from shmstream._util._memory_file import MemoryFile
-
-# How many objects to look at inside a DataLoader's dataset, in search of ours.
-_SEARCH_LIMIT = 100_000
 
 
 class _Watched:
@@ -48,7 +44,7 @@ class _Handover:
 
     def __init__(self, workers: _torch.Workers | _torch.OwnWorkers) -> None:
         self._workers = workers
-        self._datasets = _find_datasets(workers.consumer.dataset)
+        self._datasets = find_datasets(workers.consumer.dataset, list(LIVE))
         self._inside = {dataset._core for dataset in self._datasets}
         self._assigned = assigned(self._datasets)
         self._file = MemoryFile()
@@ -91,7 +87,7 @@ class _Handover:
         self._file.write(self._messages)
 
     def _begin(self, core: Core) -> dict[str, Any]:
-        consumer = self._workers.consumer._replace(trainer=_callers.find_trainer())
+        consumer = self._workers.consumer._replace(trainer=_callers.find_trainer(core))
         is_inside = core in self._inside
         is_counted = is_inside and self._workers.makes_passes
         # Workers may read a dataset that is not inside. Each choice of an epoch serves that once.
@@ -142,26 +138,6 @@ def are_same(earlier: list[Any], later: list[Any]) -> bool:
     """By identity, except for methods, which are made anew each time that they are named."""
     pairs = zip(earlier, later, strict=True)
     return all(a is b or (isinstance(a, MethodType | int | float) and a == b) for a, b in pairs)
-
-
-def _find_datasets(dataset: object) -> list[Any]:
-    """The streaming datasets that `dataset` is, or holds in datasets and containers.
-
-    Other objects are not entered: a reference to a data module does not mean that its data is read.
-    """
-    live = set(map(id, list(LIVE)))
-    seen: set[int] = set()
-    queue, found = [dataset], []
-    for item in queue:
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        parts: Any = getattr(item, "__dict__", None) if isinstance(item, Dataset) else item
-        if parts is not item and parts and id(parts.get("_core")) in live:
-            found.append(item)
-        if isinstance(parts, dict | list | tuple) and len(queue) + len(parts) <= _SEARCH_LIMIT:
-            queue += parts.values() if isinstance(parts, dict) else parts
-    return found
 
 
 _forking = threading.local()

@@ -6,19 +6,14 @@ from shmstream._integrations import _accelerate, _lightning, _torch
 from shmstream._integrations._consumer import CALL, Consumer, Trainer
 
 
-def find_trainer() -> Trainer:
+def find_trainer(core: object, has_loader: bool = True) -> Trainer:
     if get_worker_info() is not None:
         # A forked worker still has its parent's frames. Only torchdata asks a worker for states.
-        return Trainer(
-            splits_again=_accelerate.is_splitting(), saves_unasked=True, ends_epochs=True
-        )
+        return Trainer(splits_again=_accelerate.is_splitting, saves_unasked=True, ends_epochs=True)
     is_torchdata_saving = _torch.is_saving()
-    return Trainer(
-        merged=_accelerate.batches_per_step(),
-        reads_ahead=_accelerate.is_reading_ahead(),
-        splits_again=_accelerate.is_splitting(),
-        take_skipped_steps=_accelerate.skipped_steps_taker(),
+    return _accelerate.find_trainer(core, has_loader)._replace(
         fit=_lightning.training(),
+        overfits=_lightning.is_overfitting(),
         saves_unasked=is_torchdata_saving or _lightning.is_saving(),
         saves_in_time=is_torchdata_saving,
         ends_epochs=_torch.is_restoring(),
@@ -34,4 +29,4 @@ def find_consumer(core: object, is_reading: bool) -> Consumer:
         loader = _torch.iterating_loader() or (call.consumer if call else None)
     else:
         loader = _torch.measuring_loader()
-    return (loader or Consumer())._replace(trainer=find_trainer())
+    return (loader or Consumer())._replace(trainer=find_trainer(core, loader is not None))

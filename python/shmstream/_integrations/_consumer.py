@@ -19,12 +19,14 @@ class Trainer(NamedTuple):
     merged: int | None = None
     # Whether it takes batches before the loop asks for them.
     reads_ahead: bool = False
-    # Whether it keeps only this rank's share of what it gets.
-    splits_again: bool = False
+    # Says whether it may be keeping only a part of what it gets, although `merged` is not set.
+    splits_again: Callable[[], bool] | None = None
     # Given a pass's steps, says how many it was going to read and discard, and will now not read.
     take_skipped_steps: Callable[[int], int] | None = None
     # Lightning's training loop.
     fit: Fit | None = None
+    # Whether it wants the same batches in every epoch.
+    overfits: bool = False
     # Whether it asks for a state even if its user never loads one.
     saves_unasked: bool = False
     # Whether it saves a state before it reads ahead.
@@ -43,11 +45,12 @@ class Consumer(NamedTuple):
     drop_last: bool = False
     workers: int = 0
     is_in_order: bool = True
-    # The next four are `StreamingDataLoader`'s. The seed is that of its generator.
+    # The next five are `StreamingDataLoader`'s. The seed is that of its generator.
     shuffles: bool = False
     seed: int = 0
     threads: int | None = None
     timeout: float = 0
+    skipped_steps: int = 0
     trainer: Trainer = Trainer()
 
     def reads(self, core: object) -> bool:

@@ -5,6 +5,8 @@ import functools
 import importlib
 import pkgutil
 import re
+import sys
+import traceback
 from collections.abc import Iterator
 
 from shmstream.errors import IntegrationError, ShmStreamError
@@ -43,6 +45,14 @@ def relying_on(library: str) -> Iterator[None]:
         raise
     except (AttributeError, KeyError, TypeError) as error:
         raise _error(library, f"its private state has changed ({error!r})") from error
+
+
+def is_calling(package: str) -> bool:
+    """Whether code of that package or module is on the call stack, whatever its version."""
+    return package in sys.modules and any(
+        f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.")
+        for frame, _ in traceback.walk_stack(sys._getframe(1))
+    )
 
 
 def _error(library: str, problem: str, least_version: str | None = None) -> IntegrationError:

@@ -1,9 +1,9 @@
 """The loader."""
 
+import copy
 import functools
 import itertools
 import multiprocessing
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +18,7 @@ from shmstream._dataset._dataset import OVERRIDABLE, StreamingDataset, state_of
 from shmstream._epochs import _handover, _seeking
 from shmstream._epochs._active_pass import ActivePass
 from shmstream._integrations import _callers, _lightning, _peers
+from shmstream._integrations._accelerate import KeptLoader
 from shmstream._integrations._consumer import Call, Consumer, Trainer
 from shmstream._loader._delivery import Delivery
 from shmstream._loader._failed_batches import Uncounted
@@ -34,15 +35,7 @@ _WORKER_DEPTH = 2
 _MAX_WORKER_DEPTH = 16
 
 
-def _shared_with_stock(name: str) -> Any:
-    """An attribute that behaves as `DataLoader`'s does, also when it is assigned to."""
-    return property(
-        lambda self: getattr(self._stock, name),
-        lambda self, value: setattr(self._stock, name, value),
-    )
-
-
-class StreamingDataLoader:
+class StreamingDataLoader(KeptLoader, DataLoader[Any]):
     """Gives the same batches as `DataLoader`, and takes its arguments.
 
     Rust threads assemble the batches, and `num_workers` is not used, unless Python code must run: a
@@ -66,22 +59,13 @@ class StreamingDataLoader:
         options: The other arguments of `DataLoader`.
     """
 
-    dataset: StreamingDataset = _shared_with_stock("dataset")
-    batch_size: int | None = _shared_with_stock("batch_size")
-    num_workers: int = _shared_with_stock("num_workers")
-    collate_fn: Callable[[Any], Any] = _shared_with_stock("collate_fn")
-    pin_memory: bool = _shared_with_stock("pin_memory")
-    drop_last: bool = _shared_with_stock("drop_last")
-    timeout: float = _shared_with_stock("timeout")
-    worker_init_fn: Callable[[int], None] | None = _shared_with_stock("worker_init_fn")
-    multiprocessing_context: Any = _shared_with_stock("multiprocessing_context")
-    generator: torch.Generator | None = _shared_with_stock("generator")
-    persistent_workers: bool = _shared_with_stock("persistent_workers")
-
+    dataset: StreamingDataset
     shuffle: bool | None
     prefetch_factor: int | None
     batch_transform: Callable[[Any], Any] | None
     device_transform: Callable[[Any], Any] | None
+    # How many batches each pass leaves out at its start.
+    _skipped = 0
 
     def __init__(
         self,
@@ -114,6 +98,18 @@ class StreamingDataLoader:
             batch_size = None if dataset._core.settings.is_batched else dataset.batch_size or 1
         batch_size = _arguments.optional_integer("batch_size", batch_size, 1)
         dataset._core.settings.batch_size_under(batch_size)
+        try:
+            super().__init__(
+                dataset,
+                batch_size,
+                num_workers=_CHECKS["num_workers"]("num_workers", num_workers),
+                collate_fn=collate_fn,
+                pin_memory=pin_memory,
+                drop_last=bool(drop_last),
+                **options,
+            )
+        except ValueError as error:
+            raise ConfigError(str(error)) from error
         self.prefetch_factor = prefetch_factor
         self.batch_transform = batch_transform
         self.device_transform = device_transform
@@ -122,30 +118,15 @@ class StreamingDataLoader:
         self._timer: PassTimer | None = None
         self._pool: Pool | None = None
         self._pool_was_given: list[Any] = []
-        try:
-            self._stock = DataLoader(
-                dataset,
-                batch_size,
-                num_workers=_CHECKS["num_workers"]("num_workers", num_workers),
-                collate_fn=collate_fn,
-                pin_memory=pin_memory,
-                drop_last=bool(drop_last),
-                prefetch_factor=self.prefetch_factor if num_workers else None,
-                **options,
-            )
-        except ValueError as error:
-            raise ConfigError(str(error)) from error
         self.shuffle = shuffle
         dataset._core.loader_shuffles = self._consumer().shuffles
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _CHECKS[name](name, value) if name in _CHECKS else value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Composer saves and restores a dataset's state only if its loader is a `DataLoader`."""
-        is_composer = sys._getframe(1).f_globals.get("__name__") == "composer.core.state"
-        return DataLoader if is_composer else type(self)
+        # `DataLoader.__init__` assigns its samplers, and nothing after it may.
+        if name in ("sampler", "batch_sampler") and name in vars(self):
+            _no_sampler(name, value)
+        else:
+            super().__setattr__(name, _CHECKS[name](name, value) if name in _CHECKS else value)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pool": None, "_pool_was_given": [], "_timer": None}
@@ -163,9 +144,13 @@ class StreamingDataLoader:
         Call(self._consumer()).run(self.dataset.set_epoch, epoch)
 
     @property
-    def sampler(self) -> "_Sampler":
+    def sampler(self) -> Any:
         """For code that calls `loader.sampler.set_epoch`."""
         return _Sampler(self)
+
+    @sampler.setter
+    def sampler(self, unused: Any) -> None:
+        vars(self)["sampler"] = unused
 
     def state_dict(self) -> dict[str, Any]:
         """Where the training loop is, as plain data that is the same on every rank."""
@@ -186,10 +171,21 @@ class StreamingDataLoader:
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
         items, size = Call(self._consumer()).run(len, self.dataset), self.batch_size or 1
-        return items // size if self.drop_last else -(-items // size)
+        return max((items // size if self.drop_last else -(-items // size)) - self._skipped, 0)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return _Pass(self)
+
+    def _without_first(self, batches: int) -> Self:
+        """The result of Accelerate's `skip_first_batches`. It shares the dataset and its epoch."""
+        rest = copy.copy(self)
+        rest._skipped += _arguments.integer("num_batches", batches, 0, ENDLESS)
+        return rest
+
+    def _can_seek(self) -> bool:
+        """Whether each of its batches is one step of the dataset's order."""
+        is_same_size = self.dataset.batch_size in (None, self.batch_size)
+        return is_same_size and not self.dataset._may_change_count()
 
     def _consumer(self) -> Consumer:
         if self.shuffle is False and self.dataset.shuffle:
@@ -205,7 +201,8 @@ class StreamingDataLoader:
             seed=seed,
             threads=self.threads,
             timeout=self.timeout,
-            trainer=_callers.find_trainer(),
+            skipped_steps=self._skipped if self._skipped and self._can_seek() else 0,
+            trainer=_callers.find_trainer(self.dataset._core),
         )
 
     def _recipe(self, consumer: Consumer) -> "_Recipe":
@@ -298,7 +295,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "threads": _cpus.check_threads,
     "device": _device,
     **dict.fromkeys(("batch_transform", "device_transform"), _function),
-    **dict.fromkeys(("sampler", "batch_sampler"), _no_sampler),
 }
 
 
@@ -365,7 +361,8 @@ class _Sampler:
             order = core.order(self._loader._consumer(), is_reading=True)
             next_pass = core.cursor.next_pass
             fit.align(next_pass, order, next_pass.resume_point(order).position)
-        elif not _lightning.is_evaluating():
+        # Fabric counts from 0 again after a state is loaded.
+        elif not (_lightning.is_evaluating() or _lightning.is_fabric_starting_pass()):
             self._loader.set_epoch(epoch)
 
 
@@ -414,6 +411,8 @@ class _Pass:
         with loader.dataset._core.cursor.making_first_batch(consumer) as begun:
             self._batches, received = loader._start(consumer, begun)
             try:
+                for _ in range(loader._skipped - consumer.skipped_steps):
+                    next(self._batches)
                 return next(self._batches)
             # Also if it fails, because the loop may catch that and go on.
             finally:

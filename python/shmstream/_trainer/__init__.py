@@ -1,0 +1,1 @@
+"""The mixin for the Transformers Trainer and TRL's SFTTrainer."""
