@@ -5,9 +5,8 @@ import argparse
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.utils.data import DataLoader
 
-from shmstream import StreamingDataset
+from shmstream import StreamingDataLoader, StreamingDataset
 
 
 def main() -> None:
@@ -21,7 +20,8 @@ def main() -> None:
     dataset = StreamingDataset(arguments.data, columns=[arguments.column], shuffle=True)
     model = nn.Sequential(nn.Embedding(256, 32), nn.Linear(32, 256))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(dataset, 8))
+    loader = StreamingDataLoader(dataset, 8, device=accelerator.device)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     for epoch in range(2):
         for batch in loader:

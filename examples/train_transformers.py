@@ -1,33 +1,48 @@
-"""Trains a tiny GPT-2 on bytes: `torchrun --nproc-per-node=2 train_transformers.py DATA OUT`."""
+"""Trains a tiny Llama: `torchrun --nproc-per-node=2 train_transformers.py DATA OUT`.
+
+DATA has the splits `train` and `val`, whose column `input_ids` holds documents of byte values.
+"""
 
 import argparse
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+import transformers
 
-from shmstream import StreamingDataset
+import shmstream
+
+
+class Trainer(shmstream.TrainerMixin, transformers.Trainer):
+    pass
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("out", help="a directory for checkpoints")
-    parser.add_argument("--column", default="text", help="an array of byte values, of one length")
+    parser.add_argument("--resume", action="store_true")
     arguments = parser.parse_args()
 
-    def to_inputs(sample):
-        text = torch.from_numpy(sample[arguments.column]).long()
-        return {"input_ids": text, "labels": text}
-
-    # The dataset has a length, so the Trainer needs no max_steps.
-    dataset = StreamingDataset(arguments.data, shuffle=True, transform=to_inputs)
-    config = GPT2Config(
-        vocab_size=256, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
     )
-    settings = TrainingArguments(
+    settings = transformers.TrainingArguments(
         arguments.out, num_train_epochs=2, use_cpu=not torch.cuda.is_available()
     )
-    Trainer(GPT2LMHeadModel(config), settings, train_dataset=dataset).train()
+    trainer = Trainer(
+        transformers.LlamaForCausalLM(config),
+        settings,
+        # The datasets have lengths, so the Trainer needs no max_steps.
+        train_dataset=shmstream.StreamingDataset(
+            arguments.data, split="train", shuffle=True, ragged="pad"
+        ),
+        eval_dataset=shmstream.StreamingDataset(arguments.data, split="val", max_tokens=4096),
+    )
+    trainer.train(resume_from_checkpoint=arguments.resume)
+    trainer.evaluate()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Real trainers with their default settings, on two gloo ranks."""
+"""Lightning, Fabric and Accelerate with their default settings, on two gloo ranks."""
 
 from pathlib import Path
 
@@ -31,29 +31,6 @@ def test_lightning(run, data, shm_dir, cache_dir, strategy, early_native, setup_
     check_fit(data / "early")
     check_fit(data / "setup")
     assert leftovers(shm_dir, cache_dir) == []
-
-
-def test_fabric(run, data):
-    program = """
-        import json, sys
-        from pathlib import Path
-        import torch
-        from lightning.fabric import Fabric
-        from torch.utils.data import DataLoader
-        from shmstream import StreamingDataset
-
-        loader = DataLoader(StreamingDataset(sys.argv[1], split="train", shuffle=True), 8)
-        fabric = Fabric(accelerator="cpu", devices=2)
-        fabric.launch()
-        seen = []
-        for batch in fabric.setup_dataloaders(loader):
-            fabric.all_reduce(torch.ones(1))
-            seen += batch["id"].tolist()
-        Path(sys.argv[1], f"rank{fabric.global_rank}.json").write_text(json.dumps(seen))
-        fabric.barrier()
-    """
-    run(program, data)
-    check_complete(reports(data), 101)
 
 
 def test_twenty_fits_from_two_directories_leave_nothing_in_the_process(run, tmp_path):
@@ -113,105 +90,158 @@ def check_example(data):
         assert {n for batch in first[epoch] + second[epoch] for n in batch} == set(range(101))
 
 
+def test_fabric(run, data):
+    program = """
+        import itertools, json, sys
+        from pathlib import Path
+        import torch
+        from lightning.fabric import Fabric
+        from torch.utils.data import DataLoader
+        from shmstream import StreamingDataLoader, StreamingDataset
+        from training import watch_example
+
+        def build(kind):
+            dataset = StreamingDataset(sys.argv[1], split="train", shuffle=True)
+            return fabric.setup_dataloaders(kind(dataset, 8))
+
+        def read(batches):
+            return [batch["id"].tolist() for batch in batches if fabric.all_reduce(torch.ones(1))]
+
+        fabric = Fabric(accelerator="cpu", devices=2)
+        fabric.launch()
+        loader, states = build(StreamingDataLoader), f"{sys.argv[1]}/{{}}.ckpt"
+        results = {"stock": read(build(DataLoader)), "first": read(loader)}
+        fabric.save(states.format("end"), {"loader": loader})
+        batches = iter(loader)
+        results["begun"] = read(itertools.islice(batches, 3))
+        fabric.save(states.format("middle"), {"loader": loader})
+        results["whole"] = [read(batches), read(loader)]
+        for name in ("end", "middle"):
+            fabric.load(states.format(name), {"loader": (loader := build(StreamingDataLoader))})
+            results[name] = [read(loader), read(loader)]
+        Path(sys.argv[1], f"rank{fabric.global_rank}.json").write_text(json.dumps(results))
+        watch_example(f"{sys.argv[1]}/example", *sys.argv[2:])
+    """
+    example = [EXAMPLES / "train_fabric.py", data / "train", data / "state.ckpt", "--column=x"]
+    run(program, data, *example, launcher=TORCHRUN, CUDA_VISIBLE_DEVICES="")
+    check_example(data)
+    ranks = reports(data)
+    check_complete([sum(results["first"], []) for results in ranks], 101)
+    for results in ranks:
+        rest, third = results["whole"]
+        assert results["stock"] == results["first"] != results["begun"] + rest != third
+        assert results["middle"] == [rest, third]
+        assert results["end"] == [results["begun"] + rest, third]
+
+
 def test_accelerate(run, data):
     program = """
         import json, sys
+        from concurrent.futures import ThreadPoolExecutor
         from pathlib import Path
-        import torch
-        from accelerate import Accelerator
+        from accelerate import Accelerator, skip_first_batches
         from accelerate.data_loader import prepare_data_loader
-        from torch.utils.data import DataLoader
+        from torch.utils.data import DataLoader, IterableDataset
         from shmstream import ShmStreamError, StreamingDataLoader, StreamingDataset
         from training import watch_example
+
+        class Wrapper(IterableDataset):
+            def __init__(self, inner):
+                self.inner = inner
+
+            def __iter__(self):
+                yield from self.inner
+
+        class Threaded(Wrapper):
+            def __iter__(self):
+                yield from ThreadPoolExecutor(1).submit(list, super().__iter__()).result()
+
+        class Early(Wrapper):
+            "It begins to read before the loop does."
+
+            def __init__(self, inner):
+                self.pool = ThreadPoolExecutor(1)
+                self.samples = self.pool.submit(iter, inner).result()
+
+            def __iter__(self):
+                yield from self.pool.submit(list, self.samples).result()
+
+        class Opaque:
+            def __init__(self, inner):
+                self.inner = inner
+
+            def __iter__(self):
+                return iter(self.inner)
 
         def dataset(**options):
             return StreamingDataset(sys.argv[1], split="train", shuffle=True, **options)
 
+        def counted():
+            return dataset(transform=lambda sample: reads.append(sample["id"]) or sample)
+
+        def undispatched(dataset, stateful=False, **options):
+            settings = {"dispatch_batches": False, "use_stateful_dataloader": stateful}
+            return prepare_data_loader(DataLoader(dataset, 8, **options), **settings)
+
         def read(loader):
+            gather = accelerator.gather_for_metrics if is_metric else accelerator.gather
             try:
-                batches = [accelerator.gather(batch["id"]).tolist() for batch in loader]
+                batches = [gather(batch["id"]).tolist() for batch in loader]
             except ShmStreamError as error:
                 return str(error)
-            assert len(batches) == len(loader)
+            assert not hasattr(loader.dataset, "_core") or len(batches) == len(loader)
             return sum(batches, [])
 
-        accelerator = Accelerator(cpu=True)
+        accelerator, reads, is_metric = Accelerator(cpu=True), [], False
         rank = accelerator.process_index
         loaders = {
             "native": StreamingDataLoader(dataset(), 8),
             "stock": DataLoader(dataset(), 8),
             "workers": DataLoader(dataset(), 8, num_workers=2, persistent_workers=True),
             "explicit": DataLoader(dataset(rank=rank, world_size=2), 8),
+            "threaded": DataLoader(Threaded(dataset()), 8),
         }
-        loaders = {name: accelerator.prepare(loader) for name, loader in loaders.items()}
-        for workers in (0, 1):
-            stock = DataLoader(dataset(), 8, num_workers=workers)
-            loaders[f"undispatched{workers}"] = prepare_data_loader(stock, dispatch_batches=False)
-        results = {name: [read(loader), read(loader)] for name, loader in loaders.items()}
+        loaders = {name: accelerator.prepare(loader) for name, loader in loaders.items()} | {
+            "undispatched": undispatched(dataset()),
+            "undispatched workers": undispatched(dataset(), num_workers=2),
+            "undispatched stateful": undispatched(dataset(), True),
+            "undispatched stateful worker": undispatched(dataset(), True, num_workers=1),
+            "undispatched unsplit": undispatched(dataset(rank=0, world_size=1)),
+            "undispatched wrapper": undispatched(Wrapper(dataset())),
+            "undispatched threaded": undispatched(Threaded(dataset())),
+            "undispatched threaded worker": undispatched(Threaded(dataset()), num_workers=1),
+            "hidden": undispatched(Threaded(Opaque(dataset()))),
+        }
+        results = {}
+        while loaders:
+            name, loader = loaders.popitem()
+            results[name] = [read(loader), read(loader)]
+        results["early"] = [read(undispatched(Early(dataset())))]
+
+        loader, is_metric = undispatched(counted()), True
+        results["metric"], results["own share"] = read(loader), len(reads)
+        loader.set_epoch(0)
+        reads.clear()
+        results["skipped"] = [batch["id"].tolist() for batch in skip_first_batches(loader, 3)]
+        results["read after skipping"] = len(reads)
         Path(sys.argv[1], f"rank{rank}.json").write_text(json.dumps(results))
         watch_example(f"{sys.argv[1]}/example", *sys.argv[2:])
     """
     example = [EXAMPLES / "train_accelerate.py", data / "train", "--column=x"]
     run(program, data, *example, launcher=TORCHRUN, CUDA_VISIBLE_DEVICES="")
     check_example(data)
-    for results in reports(data):
-        for name in ("native", "stock", "workers"):
+    ranks = reports(data)
+    for results in ranks:
+        whole = [name for name in results if name.startswith("undispatched")]
+        for name in ("native", "stock", "workers", "threaded", *whole):
             first, second = results[name]
-            assert first != second
-            assert set(first) == set(second) == set(range(101))
+            assert first != second, name
+            assert set(first) == set(second) == set(range(101)), name
+        assert results["undispatched"] == results["undispatched workers"] == results["native"]
+        assert results["metric"] == results["native"][0]
+        assert (results["own share"], results["read after skipping"]) == (51, 51 - 3 * 8)
         assert "remove rank= and world_size=" in results["explicit"][0]
-        for name in ("undispatched0", "undispatched1"):
-            assert "use StreamingDataLoader" in results[name][0]
-
-
-def test_the_transformers_trainer(run, data, tmp_path):
-    program = "import sys, training; training.watch_example(*sys.argv[1:])"
-    example = [EXAMPLES / "train_transformers.py", data / "train", tmp_path / "out", "--column=x"]
-    offline = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    run(program, data / "example", *example, launcher=TORCHRUN, **offline)
-    check_example(data)
-
-
-def test_the_transformers_trainer_resumes_without_reading(run, data, tmp_path):
-    program = """
-        import json, sys
-        from pathlib import Path
-        import torch
-        from transformers import Trainer, TrainingArguments
-        from shmstream import StreamingDataset
-
-        class Model(torch.nn.Linear):
-            def forward(self, id, x):
-                if len(seen) == crash_at:
-                    raise ZeroDivisionError
-                seen.append(id.tolist())
-                return {"loss": super().forward(x.float()).mean()}
-
-        def train(out, crash=None, resume=None):
-            global seen, read, crash_at
-            seen, read, crash_at = [], [], crash
-            count = lambda sample: read.append(sample) or sample
-            dataset = StreamingDataset(sys.argv[1], split="train", shuffle=True, transform=count)
-            arguments = TrainingArguments(
-                f"{sys.argv[2]}/{out}", per_device_train_batch_size=5, max_steps=20, save_steps=5,
-                use_cpu=True, disable_tqdm=True, report_to=[], learning_rate=0,
-            )
-            try:
-                Trainer(Model(4, 1), arguments, train_dataset=dataset).train(resume)
-            except ZeroDivisionError:
-                pass
-            return seen, len(read)
-
-        whole = train("whole")
-        train("crashed", crash=6)
-        results = [whole, train("crashed", 11, resume=True), train("crashed", resume=True)]
-        rank = torch.distributed.get_rank()
-        Path(sys.argv[1], f"rank{rank}.json").write_text(json.dumps(results))
-    """
-    run(program, data, tmp_path, launcher=TORCHRUN, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
-    for rank, ((whole, _), (first, _), (second, read)) in enumerate(reports(data)):
-        # The last step of an epoch is padded from the first that Accelerate read.
-        assert first[:5] + first[6:] == whole[5:10] + whole[11:16]
-        assert rank or first[5] == whole[10]
-        assert second == whole[15:]
-        assert read <= 61
+        for name in ("hidden", "early"):
+            assert "give it rank=0 and world_size=1" in results[name][0]
+    steps = zip(*(results["skipped"] for results in ranks), strict=True)
+    assert sum((first + second for first, second in steps), []) == ranks[0]["native"][0][3 * 16 :]

@@ -52,16 +52,17 @@ def join_and_train(rank, dataset, world_size=-1, rendezvous=None):
     dist.destroy_process_group()
 
 
-def watch_example(out, *command):
-    """Runs a script as it is, and writes the ids of the batches that reached its embedding."""
+def watch_example(out, *command, whole=False):
+    """Runs a script as it is, and writes the batches that reached its embedding, or their ids."""
     seen = []
 
     def watch(module, inputs):
         if isinstance(module, torch.nn.Embedding) and module.num_embeddings == 256:
-            seen.append(inputs[0][:, 0].tolist())
+            seen.append((inputs[0] if whole else inputs[0][:, 0]).tolist())
 
-    torch.nn.modules.module.register_module_forward_pre_hook(watch)
     sys.argv = list(command)
-    runpy.run_path(command[0], run_name="__main__")
+    with torch.nn.modules.module.register_module_forward_pre_hook(watch):
+        runpy.run_path(command[0], run_name="__main__")
+    rank = os.environ["LOCAL_RANK"]
     Path(out).mkdir(exist_ok=True)
-    Path(out, f"rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
+    Path(out, f"rank{rank}.json").write_text(json.dumps(seen))

@@ -81,6 +81,10 @@ def begin_in_rank(core: Core, consumer: Consumer) -> ActivePass:
     cursor.add(active, next_pass)
     if check := _agreement.checker(core.identity, core.built_at, active, cursor.passed_over):
         active.check_with(check)
+        # With `tail="exact"` this rank may take no step, and must still post what the others do.
+        layout, left = order.layout, start.position.left
+        if layout.steps(left) and not layout.steps(left, layout.ranks.rank):
+            check(1)
     return active
 
 

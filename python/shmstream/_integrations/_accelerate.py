@@ -60,7 +60,7 @@ def find_trainer(core: Any, has_loader: bool) -> Trainer:
     if loader is None:
         loader = _calling("DataLoaderShard", "__init__", "__iter__")
     shard = _calling("IterableDatasetShard", "__len__", "set_epoch", "__iter__")
-    if shard is None and loader is not None and _is_shard(loader.dataset):
+    if shard is None and _is_shard(getattr(loader, "dataset", None)):
         shard = loader.dataset
     if shard is not None:
         _turn_off(shard, core)
@@ -69,7 +69,9 @@ def find_trainer(core: Any, has_loader: bool) -> Trainer:
         return trainer
     if dispatcher is None:
         _read_directly(loader, core)
-    take = functools.partial(_take_skipped_steps, loader)
+    # The batches of a loader inside a wrapper are not those that it skips.
+    is_direct = Consumer(loader.dataset).reads(core)
+    take = functools.partial(_take_skipped_steps, loader) if is_direct else None
     return trainer._replace(reads_ahead=True, take_skipped_steps=take)
 
 

@@ -64,7 +64,7 @@ class EvaluationLoader(StreamingDataLoader):
         rank = self.dataset._core.ranks(Consumer(), is_reading=False).rank
 
         def gather_tensor(tensor: Tensor) -> Tensor:
-            own = torch.atleast_1d(tensor)[: self.rows]
+            own = (tensor if tensor.ndim else tensor[None])[: self.rows]
             shares = torch.tensor([[rank, len(own)]], device=accelerator.device)
             shares = accelerator.gather(shares).tolist()
             padded = own.new_zeros(max(rows for _, rows in shares), *own.shape[1:])

@@ -34,6 +34,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     prediction count each sample once, in the stored order. Other datasets are left to the trainer.
     """
 
+    eval_dataset: Any
+    gather_function: Any
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         _transformers.check()
         # All by name, so that the datasets can be found.
