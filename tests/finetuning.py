@@ -10,7 +10,8 @@ import transformers
 import trl
 from training import watch_example
 
-from shmstream import StreamingDataLoader, StreamingDataset, TrainerMixin
+from shmstream import Pack, StreamingDataLoader, StreamingDataset, TrainerMixin
+from shmstream.errors import ConfigError
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 BATCHING = {"pad": {"ragged": "pad"}, "max_tokens": {"max_tokens": 24}, "pack": {"pack": 8}}
@@ -130,6 +131,13 @@ def classify(root, out):
     return {"losses": results, "steps": steps}
 
 
+def refusal(kind, out, dataset, **settings):
+    try:
+        build(kind, out, dataset, **settings).get_train_dataloader()
+    except ConfigError as error:
+        return str(error)
+
+
 def main(root):
     def documents(split="train", **options):
         return StreamingDataset(root, split=split, shuffle=True, **options)
@@ -175,6 +183,16 @@ def main(root):
             lambda: documents(pack=8, epoch_size=float("inf")),
             (10,),
             max_steps=14,
+        ),
+    }
+    masked = {"pack": 8, "length_column": "input_ids"}
+    results["refused"] = {
+        "omit next_token": refusal(Mixed, out, documents(pack=Pack(8, next_token=True))),
+        "among 1 ranks": refusal(Mixed, out, documents(rank=0, world_size=1)),
+        "leave out the column 'labels'": refusal(Mixed, out, documents("masked", **masked)),
+        "TRL's packing": refusal(Tuning, out, documents(ragged="pad"), packing=True),
+        "TRL's padding_free": refusal(
+            Tuning, out, documents(ragged="pad"), padding_free=True, max_length=None
         ),
     }
     results["classified"] = classify(root, root / "classifier")

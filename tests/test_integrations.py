@@ -139,7 +139,8 @@ def test_lightning_keeps_the_options_when_it_rebuilds_the_loader(plain, is_from_
 @pytest.mark.parametrize("kind", [StreamingDataLoader, DataLoader])
 def test_an_old_lightning_is_refused_only_when_it_reads(plain, monkeypatch, kind):
     monkeypatch.setattr(L, "__version__", "2.4.0")
-    assert len(ids(loader := kind(StreamingDataset(plain), 8))) == 103
+    loader = kind(StreamingDataset(plain), 8)
+    assert len(ids(loader)) == 103
     with pytest.raises(IntegrationError, match=r"lightning 2\.4\.0.*too old.*from 2\.5 to"):
         trainer(max_epochs=1).fit(Model(), loader)
 

@@ -24,13 +24,14 @@ def tokens(count):
 def test_two_ranks(run, tmp_path):
     def store(name, count, **columns):
         arrays = (np.array(document(number), np.uint16) for number in range(count))
-        samples = ({"input_ids": array, "label": len(array) % 2} for array in arrays)
+        samples = ({"input_ids": each, "labels": each, "label": len(each) % 2} for each in arrays)
         columns |= {"input_ids": "ndarray:uint16"}
         write(tmp_path / name, columns, ({n: each[n] for n in columns} for each in samples))
 
     store("train", TRAIN)
     store("val", VAL)
     store("labelled", 8, label="int")
+    store("masked", 8, labels="ndarray:uint16")
     program = "import runpy; runpy.run_module('finetuning', run_name='__main__')"
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
     run(program, tmp_path, launcher=TORCHRUN, **offline)
@@ -51,6 +52,8 @@ def test_two_ranks(run, tmp_path):
             check_resumed(runs, name)
         for found, expected in results["classified"]["losses"].values():
             assert found == pytest.approx(expected, rel=1e-5)
+        for words, message in results["refused"].items():
+            assert words in message
         assert results["classified"]["steps"] == [[6, False], [1, True]]
     for name in ("own collator", "undispatched"):
         check_epochs([results["resumed"][name]["0"]["seen"] for results in ranks])

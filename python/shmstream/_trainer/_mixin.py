@@ -146,9 +146,6 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def __model_inputs(self, dataset: StreamingDataset) -> ModelInputs:
         model, grouping = self.model, dataset._request().grouping
-        is_packed = grouping is not None and grouping.is_packed
-        if grouping is not None and is_packed and grouping.extra:
-            raise ConfigError("a Transformers model shifts its own labels: omit next_token")
         parameters = inspect.signature(model.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         generates = hasattr(model, "can_generate") and model.can_generate()
@@ -156,6 +153,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         masks = ["assistant_masks"]
         if getattr(self.args, "completion_only_loss", None) is not False:
             masks.append("completion_mask")
+        if is_packed := grouping is not None and grouping.is_packed:
+            _check_packing(dataset, ["labels", *masks])
         return ModelInputs(
             main=getattr(model, "main_input_name", "input_ids"),
             token_column=grouping.column if grouping else "tokens",
@@ -175,6 +174,18 @@ def _positional_names(trainer: type) -> list[str]:
         if names := [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]:
             return names
     raise ConfigError("TrainerMixin goes before a Trainer among the bases of a class")
+
+
+def _check_packing(dataset: StreamingDataset, label_columns: list[str]) -> None:
+    shards, request = dataset._core.selected.shards, dataset._request()
+    if request.grouping is not None and request.grouping.extra:
+        raise ConfigError("a Transformers model shifts its own labels: omit next_token")
+    unread = shards.varying_columns.intersection(label_columns) - request.ragged.keys()
+    if unread and shards.columns is None:
+        raise ConfigError(
+            f"pack would leave out the column {min(unread)!r}, and the model would learn from "
+            "every token: give the dataset the columns= to read"
+        )
 
 
 def _is_streamed(dataset: Any) -> bool:
