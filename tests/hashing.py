@@ -13,7 +13,7 @@ def settled(directory):
 
 
 def hashed_bytes(dataset):
-    return dataset._passes.source.shards.reader.hashed_bytes
+    return dataset._core.selected.shards.reader.hashed_bytes
 
 
 def stored_bytes(directory):

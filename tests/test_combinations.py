@@ -117,7 +117,7 @@ def loaders_of(root, case, topology, state=None):
 
 
 def holder(loader):
-    return loader.dataset if isinstance(loader, DataLoader) else loader
+    return loader if isinstance(loader, StreamingDataLoader) else loader.dataset
 
 
 def rows_of(batch):

@@ -267,7 +267,7 @@ def test_the_first_batches_come_before_any_whole_shard(store, upload, bucket, sh
     assert not store.shard_reads()
 
 
-def test_a_sample_that_was_damaged_when_read_early_is_found_out(store, upload):
+def test_a_sample_that_was_damaged_when_read_early_is_found_out(store, upload, serve):
     def flip(request, answer):
         if is_early(request) and 4000 < len(answer.body) < 4100:
             answer.flip()
@@ -276,8 +276,9 @@ def test_a_sample_that_was_damaged_when_read_early_is_found_out(store, upload):
     hold_downloads(store, flip).set()
     with pytest.raises(errors.CorruptDataError, match="came with other bytes"):
         list(StreamingDataLoader(StreamingDataset(url, shuffle=True), 16))
-    store.requests.clear()
-    assert (
-        len(read_shuffled(url, 16, local=store.source / "cache", validate_hash="xxh3_64")) == 12_000
-    )
-    assert not any(map(is_early, store.requests))
+    # Another server, because requests of the failed pass may still reach the first.
+    other = serve(store.source)
+    options = {"storage_options": other.options, "validate_hash": "xxh3_64"}
+    assert len(read_shuffled(url, 16, local=store.source / "cache", **options)) == 12_000
+    assert other.shard_reads()
+    assert not any(map(is_early, other.requests))

@@ -145,7 +145,7 @@ RANK = """
 
     dataset = StreamingDataset(sys.argv[1], shuffle=True, **json.loads(sys.argv[2]))
     samples = sum(len(batch["id"]) for batch in StreamingDataLoader(dataset, 50))
-    print(json.dumps([samples, dataset._passes.source.shards.reader.hashed_bytes]), flush=True)
+    print(json.dumps([samples, dataset._core.selected.shards.reader.hashed_bytes]), flush=True)
     sys.stdin.read()
 """
 
@@ -194,7 +194,7 @@ def test_no_one_waits_for_a_checker_that_has_stopped(start, large, fate):
         from shmstream import StreamingDataset
 
         dataset = StreamingDataset(sys.argv[1], columns=["id"], job_id="one")
-        reader = dataset._passes.joined_reader()
+        reader = dataset._core.joined_reader()
         threading.Thread(target=dataset.__getitem__, args=[0]).start()
         while not reader.hashed_bytes:
             os.sched_yield()

@@ -10,7 +10,7 @@ PACKAGE = Path(shmstream.__file__).parent
 # Each imports only those before it.
 LAYERS = ["_text", "errors", "_native", "_util", "_cluster", "_storage", "_columns", "_reader"]
 LAYERS += ["_order", "_integrations", "_epochs", "_writing", "_dataset", "_loader", "_convert"]
-LAYERS += ["cleanup", "__init__", "base", "cli", "__main__"]
+LAYERS += ["_trainer", "cleanup", "__init__", "base", "cli", "__main__"]
 # `dataset.subset()` makes an instance of a subclass of its own class.
 EXCEPTION = ("_dataset._dataset", "_dataset._subset")
 

@@ -3,3 +3,5 @@
 pub mod feed;
 pub mod meter;
 pub mod ring;
+#[cfg(test)]
+mod tests;
