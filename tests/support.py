@@ -183,7 +183,7 @@ def edit_index(directory, change):
 
 
 def regions():
-    return _native.survey(remove_dead=False)["regions"]
+    return _native.scan_jobs(remove_dead=False)["regions"]
 
 
 def decodes():

@@ -23,8 +23,8 @@ __all__ = [
     "Replacements",
     "Selection",
     "ShardBuilder",
+    "SharedBuild",
     "Tally",
-    "Workshop",
     "array_header",
     "cursors",
     "describe_column",
@@ -38,9 +38,9 @@ __all__ = [
     "packed_boundaries",
     "rank_len",
     "roots",
+    "scan_caches",
+    "scan_jobs",
     "stack_ragged",
-    "survey",
-    "survey_caches",
 ]
 
 VERSION: str
@@ -157,12 +157,12 @@ class Reader:
     def read_ids(self, plan: Plan) -> Pass: ...
 
 @final
-class Workshop:
+class SharedBuild:
     def __new__(
         cls, label: str, token: str, limits: tuple[int | None, int | None], key: int
     ) -> Self: ...
-    def places(self) -> list[tuple[Path, int]]: ...
-    def alone(self, work: Callable[[], None]) -> None: ...
+    def directories(self) -> list[tuple[Path, int]]: ...
+    def run_exclusively(self, work: Callable[[], None]) -> None: ...
     def post_failure(self, text: str) -> bool: ...
     def failure(self) -> str | None: ...
 
@@ -187,6 +187,8 @@ class Replacements:
 
 @final
 class Meter:
+    @property
+    def is_loading(self) -> bool: ...
     def read(self) -> list[int]: ...
 
 @final
@@ -265,7 +267,7 @@ class Failure(TypedDict):
     error: str
 
 @type_check_only
-class Survey(TypedDict):
+class JobsReport(TypedDict):
     regions: list[RegionReport]
     foreign: list[str]
     failures: list[Failure]
@@ -278,10 +280,10 @@ class CacheReport(TypedDict):
     removed_files: int
     removed_bytes: int
 
-def survey_caches(
+def scan_caches(
     local: str | None, trim: tuple[int | None, int | None, bool] | None
 ) -> tuple[list[CacheReport], list[Failure]]: ...
-def survey(remove_dead: bool) -> Survey: ...
+def scan_jobs(remove_dead: bool) -> JobsReport: ...
 def roots() -> tuple[str, list[str]]: ...
 def job_name(label: str, token: str) -> str: ...
 def leave_jobs() -> None: ...

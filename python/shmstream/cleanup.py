@@ -5,4 +5,4 @@ from shmstream import _native
 
 def clean_stale_shared_memory() -> None:
     """Removes what this user's dead jobs left behind. Safe at any moment, also in mid-training."""
-    _native.survey(remove_dead=True)
+    _native.scan_jobs(remove_dead=True)

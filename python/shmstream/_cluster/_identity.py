@@ -17,6 +17,8 @@ class Ranks(NamedTuple):
     # These two count replicas too.
     local_ranks: int
     everyone: int
+    # Where the rank was found.
+    evidence: str
     # How many of this rank's batches make a step, when it reads for the others.
     merged: int = 1
     # Its share of the node's CPUs, and the threads that the user chose. Known only for reading.
@@ -74,17 +76,23 @@ class Identity(NamedTuple):
                 "Accelerate splits this dataset among the ranks itself: remove rank= and "
                 "world_size=, process_group= and replication="
             )
-        return Ranks(0, 1, 1, 1, merged)
+        return Ranks(0, 1, 1, 1, f"Accelerate hands out its batches to {merged} ranks", merged)
 
     def _find_ranks(self, is_reading: bool) -> Ranks:
         group = _from_group()
-        rank, size = self.explicit or group or _launchers.find_rank(is_reading)[:2]
+        if found := self.explicit or group:
+            rank, size = found
+            evidence = "the dataset's arguments" if self.explicit else "the process group"
+        else:
+            rank, size, evidence = _launchers.find_rank(is_reading)
         everyone = group[1] if group and self.members else size
         # Before Lightning has started its ranks, a length is that of a single process.
         if is_reading or size > 1:
             self._check_replication(size)
         local_ranks = _launchers.count_local_ranks(everyone)
-        return Ranks(rank // self.replication, -(-size // self.replication), local_ranks, everyone)
+        return Ranks(
+            rank // self.replication, -(-size // self.replication), local_ranks, everyone, evidence
+        )
 
     def job(self) -> Job:
         return _launchers.named_job(self.job_id) or self.launched_job()

@@ -52,13 +52,15 @@ _CALLS: collections.Counter[str] = collections.Counter()
 
 
 class _Built(Stream):
-    def __init__(self, directory: Path, workshop: _native.Workshop) -> None:
+    def __init__(self, directory: Path, shared_build: _native.SharedBuild) -> None:
         super().__init__(local=directory)
         self._structure = Structure(_description(directory)["structure"])
-        self._location = Location(directory, None, workshop)
+        self._location = Location(directory, None, shared_build)
 
     def _locate(self, *arguments: Any) -> Location:
-        return dataclasses.replace(super()._locate(*arguments), workshop=self._location.workshop)
+        return dataclasses.replace(
+            super()._locate(*arguments), shared_build=self._location.shared_build
+        )
 
 
 class _Call(NamedTuple):
@@ -96,26 +98,26 @@ def build(
     key = _digest([call, _CALLS[name], words, str(kept)])
     job = _job(key, options)
     _shards.leave_jobs_at_exit(os.getpid())
-    workshop = _native.Workshop(job.label, job.token, (limits[0], limits[1]), int(key, 16))
-    directory = kept or workshop.places()[0][0]
+    shared_build = _native.SharedBuild(job.label, job.token, (limits[0], limits[1]), int(key, 16))
+    directory = kept or shared_build.directories()[0][0]
 
     def work() -> None:
-        if (failure := workshop.failure()) is not None:
+        if (failure := shared_build.failure()) is not None:
             raise BuildError(f"building {name!r} failed in another process:\n\n{failure}")
         try:
             if kept is None:
-                _build_for_job(fn, call, workshop, is_limited=limits[0] is not None)
+                _build_for_job(fn, call, shared_build, is_limited=limits[0] is not None)
             else:
                 _build_to_keep(fn, call, kept)
         except Exception:
-            workshop.post_failure(_tail(traceback.format_exc()))
+            shared_build.post_failure(_tail(traceback.format_exc()))
             raise
 
-    workshop.alone(work)
+    shared_build.run_exclusively(work)
     if job.label == "process":
         _, earlier = _handed_down(os.getpid())
         os.environ[_VARIABLE] = json.dumps([os.getpid(), job.token, [*earlier[-63:], key]])
-    return _Built(directory, workshop)
+    return _Built(directory, shared_build)
 
 
 def _tail(text: str) -> str:
@@ -167,15 +169,18 @@ def _description(directory: Path) -> dict[str, Any]:
 
 
 def _build_for_job(
-    fn: Callable[[], Iterable[Any]], call: _Call, workshop: _native.Workshop, is_limited: bool
+    fn: Callable[[], Iterable[Any]],
+    call: _Call,
+    shared_build: _native.SharedBuild,
+    is_limited: bool,
 ) -> None:
-    directory = workshop.places()[0][0]
+    directory = shared_build.directories()[0][0]
     if (directory / _index_file.NAME).exists():
         return
     # What a builder left that died.
-    for place, _ in workshop.places():
+    for place, _ in shared_build.directories():
         shutil.rmtree(place, ignore_errors=True)
-    rooms = dict(workshop.places())
+    rooms = dict(shared_build.directories())
     # The default budget is measured, so it has made way for the job's other datasets already.
     if is_limited:
         rooms[directory] -= sum(f.lstat().st_size for f in directory.parent.glob("built.*/*"))

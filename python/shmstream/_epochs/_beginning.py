@@ -8,6 +8,7 @@ from torch.utils.data import get_worker_info
 
 from shmstream._epochs import _agreement
 from shmstream._epochs._active_pass import ActivePass, Turns
+from shmstream._epochs._announcing import announce
 from shmstream._epochs._core import Core
 from shmstream._epochs._cursor import OpenPasses, refuse
 from shmstream._epochs._instructions import Instructions
@@ -79,6 +80,7 @@ def begin_in_rank(core: Core, consumer: Consumer) -> ActivePass:
         # A wrapper's thread may begin to read before the loop does.
         active.check_with(lambda _: _check_split_once(trainer.splits_again, order))
     cursor.add(active, next_pass)
+    announce(active, consumer.workers)
     if check := _agreement.checker(core.identity, core.built_at, active, cursor.passed_over):
         active.check_with(check)
         # With `tail="exact"` this rank may take no step, and must still post what the others do.

@@ -20,8 +20,8 @@ from torch.utils.data import IterableDataset
 
 from shmstream._integrations._consumer import Consumer, Trainer
 from shmstream._integrations._private import is_calling, relying_on, require
+from shmstream._integrations._stack import caller
 from shmstream._integrations._wrappers import find_datasets
-from shmstream._util._stack import caller
 from shmstream.errors import IntegrationError
 
 _MODULE = "accelerate.data_loader"

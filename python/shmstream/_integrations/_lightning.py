@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from shmstream._integrations._private import is_calling, relying_on, require
+from shmstream._integrations._stack import caller
 from shmstream._order._next_pass import NextPass
 from shmstream._order._order import Order
 from shmstream._order._position import Position
-from shmstream._util._stack import caller
 from shmstream.errors import CheckpointError
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")

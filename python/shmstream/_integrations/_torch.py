@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shmstream._integrations._consumer import CALL, Consumer
 from shmstream._integrations._private import relying_on, require
-from shmstream._util._stack import caller
+from shmstream._integrations._stack import caller
 
 # A method that is gone would not be found on the stack, and epochs would repeat in silence.
 require(

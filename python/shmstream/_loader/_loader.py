@@ -128,6 +128,11 @@ class StreamingDataLoader(KeptLoader, DataLoader[Any]):
         else:
             super().__setattr__(name, _CHECKS[name](name, value) if name in _CHECKS else value)
 
+    def __repr__(self) -> str:
+        names = ["shuffle", "num_workers", "drop_last", "pin_memory", "device", "threads"]
+        stated = "".join(f", {n}={value!r}" for n in names if (value := getattr(self, n, None)))
+        return f"{type(self).__name__}({self.dataset!r}, batch_size={self.batch_size}{stated})"
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pool": None, "_pool_was_given": [], "_timer": None}
 
@@ -388,13 +393,16 @@ class _Pass:
             self._look.count()
             self._look.look = None
             self._look = None
-        timer, asked = self._timer, time.perf_counter()
+        timer = self._timer
+        timer.waiting_since = asked = time.perf_counter()
         try:
             batch = next(self._batches)
         except StopIteration:
             timer.note_end()
             self._loader.dataset._core.cursor.end_loop()
             raise
+        finally:
+            timer.waiting_since = None
         timer.latest = time.perf_counter()
         timer.waits.append(wait := timer.latest - asked)
         timer.waited += wait
@@ -408,9 +416,11 @@ class _Pass:
             if fit.is_epoch_spent:
                 raise StopIteration
         self._timer = loader._timer = PassTimer()
+        self._timer.waiting_since = time.perf_counter()
         with loader.dataset._core.cursor.making_first_batch(consumer) as begun:
-            self._batches, received = loader._start(consumer, begun)
+            received = None
             try:
+                self._batches, received = loader._start(consumer, begun)
                 for _ in range(loader._skipped - consumer.skipped_steps):
                     next(self._batches)
                 return next(self._batches)

@@ -52,6 +52,7 @@ class PassTimer:
         self._cpu_at_end: float | None = None
         self._at_first = [0] * 5
         self._counts: Callable[[], list[int]] = lambda: [0] * 5
+        self._meter: _native.Meter | None = None
         self._has_workers = False
         self._threads = 0
 
@@ -59,9 +60,10 @@ class PassTimer:
         """`received` holds the bytes that have come from each worker, if there are any."""
         self.batches, self._cpu_at_first = 1, time.process_time()
         self._first = self.latest = time.perf_counter()
-        self._has_workers = received is not None
+        self._has_workers, self.waiting_since = received is not None, None
         if active is not None:
             tally, meter, received = active.tally, active.meter, received or [0]
+            self._meter = meter
             self._threads = sum(active.threads(n, len(received)) for n in range(len(received)))
             self._counts = lambda: [
                 tally.samples,
@@ -81,6 +83,7 @@ class PassTimer:
         first = now if since is not None and not self.batches else self._first
         samples, size, *nanoseconds = (a - b for a, b in zip(counts, self._at_first, strict=True))
         loading, gathering, waiting = (count / 1e9 for count in nanoseconds)
+        loading += stall if self._meter and self._meter.is_loading else 0
         median, p99 = np.percentile(
             [*self.waits.copy(), stall] if stall else self.waits.copy() or [0], [50, 99]
         ).tolist()

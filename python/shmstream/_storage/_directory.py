@@ -26,7 +26,7 @@ from shmstream.errors import (
 Revision = tuple[str | None, str | None]
 
 # A file that `Directory.write` has not yet given its name, which is the group.
-DRAFT_NAME = re.compile(r"\.(.+)\.[0-9a-f]{16}")
+PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{16}")
 
 _ERRORS = {
     FileNotFoundError: NotFoundError,
@@ -106,15 +106,15 @@ class Directory:
         """In one step. If it `is_durable`, a power cut loses neither it nor the names beside it."""
         if self.bucket is not None:
             return self.bucket.write(name, content)
-        draft = self.path(f".{name}.{secrets.token_hex(8)}")
+        partial = self.path(f".{name}.{secrets.token_hex(8)}")
         with storage_errors(f"write {self.path(name)}"):
             try:
-                draft.write_bytes(content)
+                partial.write_bytes(content)
                 if is_durable:
-                    _sync(draft, self.path())
-                draft.replace(self.path(name))
+                    _sync(partial, self.path())
+                partial.replace(self.path(name))
             finally:
-                draft.unlink(missing_ok=True)
+                partial.unlink(missing_ok=True)
             if is_durable:
                 _sync(self.path())
 

@@ -67,7 +67,7 @@ class Location:
     # mounted source is copied only if it would be copied to the usual cache.
     local: tuple[Path, Path | None] | None
     # Keeps a dataset that was built for the job, for as long as this process can read it.
-    workshop: _native.Workshop | None = None
+    shared_build: _native.SharedBuild | None = None
     files: Files = field(default_factory=Files)
     # The split, and the directory whose files may be named after it.
     split: tuple[str, Path | Url] | None = None
@@ -90,7 +90,7 @@ class Location:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"workshop": None}
+        return vars(self) | {"shared_build": None}
 
     def __str__(self) -> str:
         return "/".join([str(self.root), *self.files.patterns[:1]])

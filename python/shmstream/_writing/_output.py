@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from shmstream._storage import _index_file, _lengths_file, _lengths_record, _locks
-from shmstream._storage._directory import DRAFT_NAME, Directory, storage_errors
+from shmstream._storage._directory import PARTIAL_NAME, Directory, storage_errors
 from shmstream._storage._index_file import (
     NAME,
     PART_NAME,
@@ -113,7 +113,7 @@ class Output:
             f"{p}/{n}" for p in planned_parts(self.plan) for n in (UNFINISHED_NAME, _locks.NAME)
         )
         files += self.names.intersection(marks)
-        return files + [name for name in self.names if _is_draft(name)]
+        return files + [name for name in self.names if _is_partial(name)]
 
     def reclaim(self, names: Iterable[str]) -> None:
         """Deletes what a dead writer left. In a store that waits until the switch.
@@ -254,14 +254,14 @@ def _parts_of(names: Iterable[str]) -> set[str]:
     return set(filter(PART_NAME.fullmatch, {name.partition("/")[0] for name in names}))
 
 
-def _is_draft(name: str) -> bool:
-    return bool((match := DRAFT_NAME.fullmatch(name)) and match[1] in _OWN_NAMES)
+def _is_partial(name: str) -> bool:
+    return bool((match := PARTIAL_NAME.fullmatch(name)) and match[1] in _OWN_NAMES)
 
 
 def _is_own(path: str) -> bool:
     """Whether writers give that name to a file in a part."""
     part, name = posixpath.split(path)
-    is_known = name in (*_OWN_NAMES, _locks.NAME) or SHARD_NAME.fullmatch(name) or _is_draft(name)
+    is_known = name in (*_OWN_NAMES, _locks.NAME) or SHARD_NAME.fullmatch(name) or _is_partial(name)
     return bool(is_known) and "/" not in part
 
 

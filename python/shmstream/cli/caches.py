@@ -11,7 +11,7 @@ from shmstream.cli import text
 from shmstream.errors import ConfigError
 
 if TYPE_CHECKING:
-    from shmstream._native import Survey
+    from shmstream._native import JobsReport
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -31,14 +31,14 @@ def size(value: str) -> int | None:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def status(arguments: argparse.Namespace, survey: "Survey") -> tuple[list[Any], list[str]]:
-    caches, failures = _native.survey_caches(arguments.local, None)
-    survey["failures"] += failures
+def status(arguments: argparse.Namespace, jobs_report: "JobsReport") -> tuple[list[Any], list[str]]:
+    caches, failures = _native.scan_caches(arguments.local, None)
+    jobs_report["failures"] += failures
     shown = [{"path": c["path"], "files": c["files"], "bytes": c["bytes"]} for c in caches]
     return shown, [f"Cache: {_amount(c['files'], c['bytes'])} in {c['path']}" for c in caches]
 
 
-def clean(arguments: argparse.Namespace, survey: "Survey") -> tuple[list[Any], list[str]]:
+def clean(arguments: argparse.Namespace, jobs_report: "JobsReport") -> tuple[list[Any], list[str]]:
     """Without `--cache`, it removes only the downloads that dead jobs left unfinished."""
     older_than, max_size = arguments.older_than, arguments.max_size
     is_limited = (older_than, max_size) != (None, None)
@@ -46,10 +46,10 @@ def clean(arguments: argparse.Namespace, survey: "Survey") -> tuple[list[Any], l
         sys.exit("shmstream: --older-than and --max-size go with --cache")
     if arguments.cache and not is_limited:
         max_size = 0
-    caches, failures = _native.survey_caches(
+    caches, failures = _native.scan_caches(
         arguments.local, (older_than, max_size, arguments.dry_run)
     )
-    survey["failures"] += failures
+    jobs_report["failures"] += failures
     verb = "Would remove" if arguments.dry_run else "Removed"
     lines = [
         f"{verb} {_amount(cache['removed_files'], cache['removed_bytes'])} from {cache['path']}, "

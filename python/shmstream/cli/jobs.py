@@ -11,24 +11,24 @@ from shmstream import _native
 from shmstream.cli import caches, mosaic_leftovers, text
 
 if TYPE_CHECKING:
-    from shmstream._native import RegionReport, Survey
+    from shmstream._native import JobsReport, RegionReport
 
 
 def status(arguments: argparse.Namespace) -> int:
-    survey = _native.survey(remove_dead=False)
-    jobs = _by_job(survey["regions"])
-    found, lines = caches.status(arguments, survey)
+    jobs_report = _native.scan_jobs(remove_dead=False)
+    jobs = _by_job(jobs_report["regions"])
+    found, lines = caches.status(arguments, jobs_report)
     result = {"jobs": jobs, "caches": found}
-    return _finish(arguments, survey, result, [*(_table(jobs) or ["No jobs."]), *lines])
+    return _finish(arguments, jobs_report, result, [*(_table(jobs) or ["No jobs."]), *lines])
 
 
 def clean(arguments: argparse.Namespace) -> int:
     if arguments.all_users and os.geteuid() != 0:
         sys.exit("shmstream: only root can use --all-users")
-    survey = _native.survey(remove_dead=not arguments.dry_run)
+    jobs_report = _native.scan_jobs(remove_dead=not arguments.dry_run)
     if arguments.all_users:
-        _add_other_users(survey, remove_dead=not arguments.dry_run)
-    regions = survey["regions"]
+        _add_other_users(jobs_report, remove_dead=not arguments.dry_run)
+    regions = jobs_report["regions"]
     removed = _by_job(
         [r for r in regions if (not r["live"] if arguments.dry_run else r["removed"])]
     )
@@ -41,33 +41,33 @@ def clean(arguments: argparse.Namespace) -> int:
         f"leaving {text.count(len(live), 'live job')}.",
     ]
     result = {"dry_run": arguments.dry_run, "removed": removed, "bytes": freed, "live": live}
-    result["caches"], cache_lines = caches.clean(arguments, survey)
+    result["caches"], cache_lines = caches.clean(arguments, jobs_report)
     lines += cache_lines
     if arguments.mosaic:
-        result["mosaic"] = files = _clean_mosaic(arguments, survey)
+        result["mosaic"] = files = _clean_mosaic(arguments, jobs_report)
         lines += [*files, f"{verb} {text.count(len(files), 'file')} of MosaicML Streaming."]
-    return _finish(arguments, survey, result, lines)
+    return _finish(arguments, jobs_report, result, lines)
 
 
-def _add_other_users(survey: "Survey", remove_dead: bool) -> None:
+def _add_other_users(jobs_report: "JobsReport", remove_dead: bool) -> None:
     """Acts as each directory's owner, so that nothing they put there can mislead root."""
     owners = {}
-    for path in survey["foreign"]:
+    for path in jobs_report["foreign"]:
         with contextlib.suppress(FileNotFoundError):
             owners[path] = os.lstat(path).st_uid
-    survey["foreign"] = [path for path, owner in owners.items() if owner == 0]
+    jobs_report["foreign"] = [path for path, owner in owners.items() if owner == 0]
     for owner in sorted(set(owners.values()) - {0}):
         os.seteuid(owner)
         try:
-            theirs = _native.survey(remove_dead)
+            theirs = _native.scan_jobs(remove_dead)
         finally:
             os.seteuid(0)
-        survey["regions"] += theirs["regions"]
-        survey["failures"] += theirs["failures"]
-        survey["foreign"] += [path for path in theirs["foreign"] if owners.get(path) == owner]
+        jobs_report["regions"] += theirs["regions"]
+        jobs_report["failures"] += theirs["failures"]
+        jobs_report["foreign"] += [path for path in theirs["foreign"] if owners.get(path) == owner]
 
 
-def _clean_mosaic(arguments: argparse.Namespace, survey: "Survey") -> list[str]:
+def _clean_mosaic(arguments: argparse.Namespace, jobs_report: "JobsReport") -> list[str]:
     cleaned = []
     for path in mosaic_leftovers.find_unused(any_owner=arguments.all_users):
         try:
@@ -75,7 +75,7 @@ def _clean_mosaic(arguments: argparse.Namespace, survey: "Survey") -> list[str]:
                 path.unlink(missing_ok=True)
             cleaned.append(str(path))
         except OSError as error:
-            survey["failures"].append({"path": str(path), "error": str(error)})
+            jobs_report["failures"].append({"path": str(path), "error": str(error)})
     return cleaned
 
 
@@ -97,17 +97,24 @@ def _by_job(regions: "list[RegionReport]") -> list[dict[str, Any]]:
 
 
 def _finish(
-    arguments: argparse.Namespace, survey: "Survey", result: dict[str, Any], lines: list[str]
+    arguments: argparse.Namespace,
+    jobs_report: "JobsReport",
+    result: dict[str, Any],
+    lines: list[str],
 ) -> int:
     if arguments.json:
-        print(json.dumps(result | {"foreign": survey["foreign"], "failures": survey["failures"]}))
+        print(
+            json.dumps(
+                result | {"foreign": jobs_report["foreign"], "failures": jobs_report["failures"]}
+            )
+        )
     else:
-        foreign = [f"Not yours, left alone: {path}" for path in survey["foreign"]]
+        foreign = [f"Not yours, left alone: {path}" for path in jobs_report["foreign"]]
         print(text.joined([*lines, *foreign]))
-        for failure in survey["failures"]:
+        for failure in jobs_report["failures"]:
             line = f"shmstream: {failure['path']}: {failure['error']}"
             print(text.joined([line]), file=sys.stderr)
-    return 1 if survey["failures"] else 0
+    return 1 if jobs_report["failures"] else 0
 
 
 def _table(jobs: list[dict[str, Any]]) -> list[str]:

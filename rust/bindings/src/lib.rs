@@ -6,20 +6,20 @@ mod catalog;
 mod convert;
 mod encoding;
 mod errors;
-mod logging;
 mod formats;
+mod logging;
 mod operations;
 mod order;
 mod passes;
 mod projection;
+#[allow(unsafe_code)]
+mod python_buffer;
 mod reader;
 mod regions;
 mod replacements;
+mod shared_build;
 mod sources;
 mod stacking;
-#[allow(unsafe_code)]
-mod targets;
-mod workshop;
 mod writer;
 
 #[pyo3::pymodule]
@@ -35,15 +35,15 @@ mod _native {
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]
-    use crate::regions::{job_name, leave_jobs, memory_file, roots, survey, survey_caches};
+    use crate::regions::{job_name, leave_jobs, memory_file, roots, scan_caches, scan_jobs};
     #[pymodule_export]
     use crate::replacements::Replacements;
+    #[pymodule_export]
+    use crate::shared_build::SharedBuild;
     #[pymodule_export]
     use crate::sources::Bucket;
     #[pymodule_export]
     use crate::stacking::{packed_boundaries, stack_ragged};
-    #[pymodule_export]
-    use crate::workshop::Workshop;
     #[pymodule_export]
     use crate::writer::{ShardBuilder, array_header, describe_column};
 

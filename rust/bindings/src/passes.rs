@@ -14,7 +14,7 @@ use shmstream_core::sys::fork::Owned;
 use crate::convert::{Batch, Converter};
 use crate::errors::{UsageError, WorkerError, to_python};
 use crate::logging::attend;
-use crate::targets::{Pending, keep_freed_memory};
+use crate::python_buffer::{PythonBuffer, keep_freed_memory};
 
 /// How far a pass has been handed over. It outlives the pass, and holds none of its threads.
 #[pyclass(frozen, module = "shmstream._native")]
@@ -71,9 +71,14 @@ pub struct Meter(Arc<meter::Meter>);
 
 #[pymethods]
 impl Meter {
+    #[getter]
+    fn is_loading(&self) -> bool {
+        self.0.loads_under_way.load(Relaxed) > 0
+    }
+
     /// The bytes, and the nanoseconds of loading, of gathering and of waiting.
     fn read(&self) -> [u64; 4] {
-        let meter::Meter { bytes, loading, gathering, waiting } = &*self.0;
+        let meter::Meter { bytes, loading, gathering, waiting, .. } = &*self.0;
         [bytes, loading, gathering, waiting].map(|counter| counter.load(Relaxed))
     }
 }
@@ -103,7 +108,7 @@ struct Progress {
 }
 
 /// Stopping a ring waits for its threads, which may be stuck in a read, so it lets go of the GIL.
-struct RingSlot(Option<Ring<Pending>>);
+struct RingSlot(Option<Ring<PythonBuffer>>);
 
 impl RingSlot {
     fn stop_if_finished(&mut self) {
@@ -128,7 +133,7 @@ struct Converted {
 }
 
 impl Pass {
-    pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<Pending>) -> Self {
+    pub fn new(converter: Arc<Converter>, output: Output, ring: Ring<PythonBuffer>) -> Self {
         keep_freed_memory();
         let meter = ring.meter().clone();
         let mut ring = RingSlot(Some(ring));
@@ -138,7 +143,7 @@ impl Pass {
         Self { converter, output, empty, meter, progress, refusal, timeout, follower }
     }
 
-    pub fn supplied_by(self, empty: Option<Py<PyAny>>) -> Self {
+    pub fn with_allocator(self, empty: Option<Py<PyAny>>) -> Self {
         Self { empty, ..self }
     }
 
@@ -175,7 +180,9 @@ impl Pass {
         loop {
             // Also when nothing is pending: a consumer such as `list` never looks for signals.
             attend(py)?;
-            match ring.poll(&mut |wish| Pending::new(py, wish, self.empty.as_ref()))? {
+            match ring
+                .poll(&mut |allocation| PythonBuffer::new(py, allocation, self.empty.as_ref()))?
+            {
                 Poll::Ready(batch) => {
                     slot.stop_if_finished();
                     return Ok(Some(batch));

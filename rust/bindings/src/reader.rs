@@ -21,9 +21,9 @@ use crate::errors::{OrRaise, UsageError, interruptibly};
 use crate::order::{Plan, Selection};
 use crate::passes::Pass;
 use crate::projection::Request;
+use crate::python_buffer::PythonBuffer;
 use crate::regions::job_settings;
 use crate::sources::{VersionFields, version_fields};
-use crate::targets::Pending;
 
 /// A sample is read again if its shard's file was replaced or evicted meanwhile.
 const MAX_READS: usize = 3;
@@ -258,8 +258,8 @@ impl Reader {
         depth: Option<u64>,
         empty: Option<Py<PyAny>>,
     ) -> PyResult<Pass> {
-        let output = Output::Batches { drop_last, are_supplied: empty.is_some() };
-        self.start(py, plan, output, depth).map(|pass| pass.supplied_by(empty))
+        let output = Output::Batches { drop_last, caller_allocates: empty.is_some() };
+        self.start(py, plan, output, depth).map(|pass| pass.with_allocator(empty))
     }
 
     fn read_samples(&self, py: Python, plan: Plan) -> PyResult<Pass> {
@@ -297,9 +297,9 @@ impl Reader {
             }
         };
         if let Ok(batch) = &mut gathered
-            && batch.wants_targets()
+            && batch.is_unallocated()
         {
-            batch.supply(&mut |allocation| Pending::new(py, allocation, None))?;
+            batch.allocate(&mut |allocation| PythonBuffer::new(py, allocation, None))?;
             return Ok(batch.fill(catalog, projection, &|| false).and(gathered));
         }
         Ok(gathered)

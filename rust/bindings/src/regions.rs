@@ -37,7 +37,7 @@ pub struct JobsReport {
 }
 
 #[pyfunction]
-pub fn survey(py: Python, remove_dead: bool) -> JobsReport {
+pub fn scan_jobs(py: Python, remove_dead: bool) -> JobsReport {
     let report = py.detach(|| cleaner::scan_jobs(remove_dead));
     let regions = report.regions.into_iter().map(|region| RegionReport {
         job: region.job,
@@ -68,7 +68,7 @@ pub struct CacheReport {
 
 /// `trim` is an age in seconds, a size, and whether it is a dry run.
 #[pyfunction]
-pub fn survey_caches(
+pub fn scan_caches(
     py: Python,
     local: Option<PathBuf>,
     trim: Option<(Option<u64>, Option<u64>, bool)>,

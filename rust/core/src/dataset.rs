@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use crate::batch::{Batch, Rows, Target};
+use crate::batch::{Batch, CallerBuffer, Rows};
 use crate::catalog::Catalog;
 use crate::catalog::stream_files::Caching;
 use crate::column::projection::Projection;
@@ -101,7 +101,7 @@ impl Dataset {
         let sample_bytes =
             streams.map(|s| u64::from(s.files.caching == Caching::Always) * s.mean_sample_bytes());
         let room = CacheSpace {
-            bytes: open_shards.cache_room_bytes(),
+            bytes: open_shards.cache_budget_bytes(),
             sample_bytes: sample_bytes.collect(),
             ranks_on_node,
             world_size: share.world_size,
@@ -165,7 +165,7 @@ impl Dataset {
         Ok(())
     }
 
-    pub fn gather<T: Target>(&self, rows: Rows) -> Result<Batch<T>> {
+    pub fn gather<T: CallerBuffer>(&self, rows: Rows) -> Result<Batch<T>> {
         Batch::gather(rows, &self.catalog, &self.projection, &|| false)
     }
 }

@@ -21,9 +21,9 @@ use tagged::Untagger;
 
 use crate::arrays::Arrays;
 use crate::errors::{CollateError, ConfigError, to_python};
-use crate::targets::Pending;
+use crate::python_buffer::PythonBuffer;
 
-pub type Batch = batch::Batch<Pending>;
+pub type Batch = batch::Batch<PythonBuffer>;
 
 /// Arrays of this average size become views of the batch's buffer. Smaller ones are copied as quickly.
 const LEND_FROM_BYTES: usize = 2048;
@@ -97,7 +97,8 @@ impl Converter {
                     _ => (values.array_type(row).expect("it is an array"), values.span(row)),
                 };
                 let views = self.arrays.views(py, lease, (0..rows).map(array))?;
-                values.data = Data::CallerRows(views.into_iter().map(Pending::finished).collect());
+                values.data =
+                    Data::CallerRows(views.into_iter().map(PythonBuffer::finished).collect());
             }
         }
         Ok(())
@@ -213,7 +214,7 @@ impl Converter {
         &self,
         py: Python<'py>,
         array: &ArrayType,
-        data: Data<Pending>,
+        data: Data<PythonBuffer>,
     ) -> PyResult<Bound<'py, PyAny>> {
         match data {
             Data::CallerArray(tensor) => Ok(tensor.object(py)),

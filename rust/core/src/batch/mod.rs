@@ -2,7 +2,7 @@
 //!
 //! [`Batch::gather`] locates the values, arranges them, and writes them. Some columns go straight
 //! into memory that the caller allocates, such as a pinned tensor. Those are written later, by
-//! [`Batch::supply`] and then [`Batch::fill`].
+//! [`Batch::allocate`] and then [`Batch::fill`].
 
 mod packing;
 mod ragged;
@@ -28,7 +28,7 @@ use crate::layout::{self, Value};
 const LARGE_BYTES: usize = 4096;
 
 /// A buffer that the caller has allocated.
-pub trait Target: Send + 'static {
+pub trait CallerBuffer: Send + 'static {
     fn memory(&mut self) -> &mut [MaybeUninit<u8>];
 
     /// Only for an [`Allocation::Array`]. It is aligned for any element.
@@ -50,7 +50,7 @@ pub struct Batch<T> {
     pub packing: Option<Box<Packing>>,
 }
 
-impl<T: Target> Batch<T> {
+impl<T: CallerBuffer> Batch<T> {
     /// Writes every column, except those that are left [`Data::Unallocated`].
     pub fn gather(
         rows: Rows,
@@ -63,7 +63,7 @@ impl<T: Target> Batch<T> {
         if batch.columns.is_empty() {
             return Ok(batch);
         }
-        crate::sys::mapping::arm_guard();
+        crate::sys::mapping::install_sigbus_handler();
         batch
             .locate(catalog, projection)
             .map_err(|(row, flaw)| batch.rows.flawed(catalog, row, flaw))?;
@@ -85,7 +85,7 @@ impl<T: Target> Batch<T> {
             }
             values.arrange(reader, projection)?;
             values.whole = are_one_batch.then(|| values.as_one_array(&field.column.kind)).flatten();
-            if rows.are_supplied && values.whole.is_some() && values.bytes > 0 {
+            if rows.caller_allocates && values.whole.is_some() && values.bytes > 0 {
                 values.data = Data::Unallocated;
                 continue;
             }
@@ -93,7 +93,7 @@ impl<T: Target> Batch<T> {
             values.write(reader, &mut lease)?;
             values.data = Data::Leased(lease);
         }
-        if !batch.wants_targets() {
+        if !batch.is_unallocated() {
             batch.rows.check_intact(catalog)?;
         }
         Ok(batch)
@@ -184,12 +184,12 @@ impl<T: Target> Batch<T> {
     }
 
     /// Whether any column is [`Data::Unallocated`].
-    pub fn wants_targets(&self) -> bool {
+    pub fn is_unallocated(&self) -> bool {
         self.columns.iter().any(|values| matches!(values.data, Data::Unallocated))
     }
 
     /// The size of each array that the caller has allocated, or has yet to.
-    pub fn supplied_bytes(&self) -> impl Iterator<Item = usize> + Clone {
+    pub fn caller_array_bytes(&self) -> impl Iterator<Item = usize> + Clone {
         let is_callers = |values: &&Values<T>| {
             values.whole.is_some()
                 && matches!(values.data, Data::Unallocated | Data::CallerArray(_))
@@ -198,7 +198,7 @@ impl<T: Target> Batch<T> {
     }
 
     /// Has the caller allocate its buffers. Nothing may read one before [`Batch::fill`] succeeds.
-    pub fn supply<E>(&mut self, allocate: Allocate<T, E>) -> std::result::Result<(), E> {
+    pub fn allocate<E>(&mut self, allocate: Allocate<T, E>) -> std::result::Result<(), E> {
         for values in
             self.columns.iter_mut().filter(|values| matches!(values.data, Data::Unallocated))
         {
@@ -221,7 +221,7 @@ impl<T: Target> Batch<T> {
         projection: &Projection,
         interrupt: Interrupt,
     ) -> Result<()> {
-        crate::sys::mapping::arm_guard();
+        crate::sys::mapping::install_sigbus_handler();
         for (values, field) in self.columns.iter_mut().zip(&projection.fields) {
             values.data = match std::mem::replace(&mut values.data, Data::Absent) {
                 Data::CallerArray(mut buffer) => {

@@ -23,7 +23,7 @@ pub struct Rows {
     /// Whether they are to be one batch, and not single samples.
     pub(crate) are_collated: bool,
     /// Whether the caller allocates the memory of a batch's arrays.
-    pub(crate) are_supplied: bool,
+    pub(crate) caller_allocates: bool,
     /// See [`InPlace::stat_after_reading`].
     pub(crate) may_skip_stats: bool,
     /// Whether the last item is a repeat that gives every rank as many.

@@ -34,7 +34,7 @@ pub enum Data<T> {
     Absent,
     /// One buffer of the core's.
     Leased(Lease),
-    /// The caller has yet to allocate it, in [`super::Batch::supply`].
+    /// The caller has yet to allocate it, in [`super::Batch::allocate`].
     Unallocated,
     /// A buffer of the caller's for each row. [`super::Batch::fill`] writes the values.
     CallerRows(Vec<T>),

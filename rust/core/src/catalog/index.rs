@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::stream_files::StreamSpec;
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::source::{FileInfo, Source, SourceFile};
+use crate::storage::Outcome;
 use crate::storage::cache::{self, Cache, Name};
-use crate::storage::pool::Outcome;
 
 pub const INDEX_NAME: &str = "index.json";
 const MAX_INDEX_BYTES: u64 = 2 << 30;
@@ -49,7 +49,7 @@ pub fn read_index<T>(
     interrupt: Interrupt,
     parse: impl Fn(&mut dyn Read) -> Result<T>,
 ) -> Result<(T, u64)> {
-    let name = Name { place: index.source.identity(), key: index.identity() };
+    let name = Name { source: index.source.identity(), key: index.identity() };
     let bytes = index.version.bytes;
     let info = FileInfo { name: &index.name, bytes, hash: None };
     while let Some(cache) = cache.filter(|_| bytes > 0) {

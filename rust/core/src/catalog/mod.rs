@@ -127,7 +127,7 @@ impl Catalog {
         let is_checked_before_use = AtomicBool::new(false);
         let catalog =
             Self { schemas, layouts, streams, cache, samples: first_id, is_checked_before_use };
-        catalog.check_cache_room().map(|()| catalog)
+        catalog.check_cache_budget().map(|()| catalog)
     }
 
     /// Makes every later pass check each shard before it hands over a sample of it.
@@ -139,7 +139,7 @@ impl Catalog {
         self.is_checked_before_use.load(Relaxed)
     }
 
-    fn check_cache_room(&self) -> Result<()> {
+    fn check_cache_budget(&self) -> Result<()> {
         let cached = self.streams.iter().filter(|stream| stream.files.caching == Caching::Always);
         let listings = cached.map(|stream| &stream.listing);
         let shards = listings.clone().map(|listing| listing.shard_count() as u64).sum::<u64>();
@@ -149,7 +149,7 @@ impl Catalog {
             return Ok(());
         };
         let shards = shards.min(LEAST_CACHED_SHARDS);
-        cache.check_room(shards, shards.saturating_mul(largest))
+        cache.check_budget(shards, shards.saturating_mul(largest))
     }
 
     pub fn raw_bytes(&self) -> u64 {

@@ -120,7 +120,7 @@ impl Projection {
     }
 
     /// The size of the results of each field whose operation is slow.
-    pub fn images(&self) -> impl Iterator<Item = Size> {
+    pub fn slow_result_sizes(&self) -> impl Iterator<Item = Size> {
         self.slow_sizes.iter().copied()
     }
 

@@ -11,7 +11,7 @@ use super::{Options, contained, placeholder};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::parallel;
 use crate::source::{Source, SourceFile};
-use crate::storage::cache::{Cache, INDEX_PLACE, Name, Root};
+use crate::storage::cache::{Cache, INDEX_SOURCE, Name, Root};
 
 /// Changes with what a format finds out, or with how it says so.
 const VERSION: u32 = 2;
@@ -62,7 +62,7 @@ impl Opening<'_> {
         interrupt: Interrupt,
         look: impl Fn(&Piece, Interrupt) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let cache = Root::new(self.local).ok().map(|r| Cache::new(vec![(INDEX_PLACE, r)], None));
+        let cache = Root::new(self.local).ok().map(|r| Cache::new(vec![(INDEX_SOURCE, r)], None));
         let threads = if self.source.is_mounted() { parallel::cpus() } else { parallel::REQUESTS };
         self.progress.total.fetch_add(pieces.iter().map(|piece| piece.bytes).sum(), Relaxed);
         let mut results: Vec<_> = pieces.iter().map(|_| None).collect();
@@ -103,7 +103,7 @@ fn remembered<T: Serialize + DeserializeOwned>(
         return look(interrupt).map(Some);
     };
     let key = xxh3_128(format!("{VERSION} {format} {} {start}", file.identity()).as_bytes());
-    let (name, mut own) = (Name { place: INDEX_PLACE, key }, None);
+    let (name, mut own) = (Name { source: INDEX_SOURCE, key }, None);
     let kept = cache.open_or_fill(name, 0, None, interrupt, |interrupt, sink| {
         let found = own.insert(look(interrupt)).as_ref().map_err(Error::clone)?;
         sink(&serde_json::to_vec(found).map_err(|cause| Error::new(Kind::Io, cause))?)
@@ -111,8 +111,8 @@ fn remembered<T: Serialize + DeserializeOwned>(
     // A cache that fails costs only time.
     match (own, kept) {
         (Some(own), _) => own.map(Some),
-        (None, Ok(crate::storage::pool::Outcome::Later)) => Ok(None),
-        (None, Ok(crate::storage::pool::Outcome::Got(bytes))) => {
+        (None, Ok(crate::storage::Outcome::Later)) => Ok(None),
+        (None, Ok(crate::storage::Outcome::Got(bytes))) => {
             let read = serde_json::from_reader(std::io::BufReader::new(bytes.reader()));
             read.ok().filter(|_| bytes.is_intact()).map_or_else(|| look(interrupt), Ok).map(Some)
         }

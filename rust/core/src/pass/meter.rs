@@ -8,6 +8,8 @@ use std::time::Instant;
 pub struct Meter {
     /// Getting shards: downloading, decompressing and rewriting them, or waiting for that.
     pub loading: AtomicU64,
+    /// How many threads are getting shards now. Their time is not in `loading` yet.
+    pub loads_under_way: AtomicU64,
     /// Copying values and decoding images.
     pub gathering: AtomicU64,
     /// The consumer waiting for a batch.

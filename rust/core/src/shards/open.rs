@@ -17,7 +17,8 @@ use crate::shards::request::{Effort, Request};
 use crate::shards::shard::{Residence, Shard};
 use crate::shards::subset::Subset;
 use crate::source::SourceFile;
-use crate::storage::pool::{JobSettings, Outcome};
+use crate::storage::Outcome;
+use crate::storage::pool::JobSettings;
 use crate::storage::region::Region;
 use crate::sys::locked;
 
@@ -34,7 +35,7 @@ pub struct OpenShards {
     pub pending_checks: Mutex<Vec<PendingCheck>>,
     state: Mutex<State>,
     loaded: Condvar,
-    cache_room_bytes: Mutex<Option<u64>>,
+    cache_budget_bytes: Mutex<Option<u64>>,
     raw_bytes: u64,
 }
 
@@ -79,7 +80,7 @@ impl Receiver for Single {
 impl OpenShards {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
         let loader = ShardLoader::new(catalog.clone(), &job);
-        let (pending_checks, state, loaded, cache_room_bytes) = Default::default();
+        let (pending_checks, state, loaded, cache_budget_bytes) = Default::default();
         Self {
             raw_bytes: catalog.raw_bytes(),
             catalog,
@@ -88,7 +89,7 @@ impl OpenShards {
             pending_checks,
             state,
             loaded,
-            cache_room_bytes,
+            cache_budget_bytes,
         }
     }
 
@@ -153,8 +154,8 @@ impl OpenShards {
     pub fn refresh(&self) {
         let indexed = std::mem::take(&mut locked(&self.state).indexed);
         drop(indexed);
-        *locked(&self.cache_room_bytes) = None;
-        crate::sys::mapping::arm_guard();
+        *locked(&self.cache_budget_bytes) = None;
+        crate::sys::mapping::install_sigbus_handler();
         let mut replaced: Vec<_> = {
             let state = locked(&self.state);
             let open = state.open.iter().flat_map(|(&n, held)| held.iter().map(move |s| (n, s)));
@@ -184,9 +185,9 @@ impl OpenShards {
         let shard = single.0.expect("acquire gives a shard or fails");
         let most_bytes = match shard.residence {
             Residence::Source => return Ok(shard),
-            Residence::Pool => self.loader.pool.first_limit() as usize / 2,
+            Residence::Pool => self.loader.pool.first_budget_bytes() as usize / 2,
             // Opening one again costs a request, unless the index has its hash.
-            Residence::Cache => self.cache_room_bytes() as usize / 16,
+            Residence::Cache => self.cache_budget_bytes() as usize / 16,
             Residence::Private => 0,
         };
         let _displaced = locked(&self.state).indexed.push(shard.clone(), most_bytes);
@@ -200,14 +201,15 @@ impl OpenShards {
     }
 
     /// What the dataset's files may take of the cache, as of this pass.
-    pub fn cache_room_bytes(&self) -> u64 {
-        let measure = || self.catalog.cache.as_ref().and_then(|c| c.room_bytes().ok()).unwrap_or(0);
-        *locked(&self.cache_room_bytes).get_or_insert_with(measure)
+    pub fn cache_budget_bytes(&self) -> u64 {
+        let measure =
+            || self.catalog.cache.as_ref().and_then(|c| c.budget_bytes().ok()).unwrap_or(0);
+        *locked(&self.cache_budget_bytes).get_or_insert_with(measure)
     }
 
-    /// One reader's share of [`Self::cache_room_bytes`], in samples.
-    pub fn cache_room_len(&self, sample_bytes: u64, readers: u64) -> u64 {
-        match self.cache_room_bytes() {
+    /// One reader's share of [`Self::cache_budget_bytes`], in samples.
+    pub fn cache_budget_len(&self, sample_bytes: u64, readers: u64) -> u64 {
+        match self.cache_budget_bytes() {
             0 => u64::MAX,
             bytes => bytes / sample_bytes / readers,
         }
@@ -255,7 +257,7 @@ impl OpenShards {
         let stays_mapped = match shard.residence {
             Residence::Source => true,
             // A mapped shard cannot be evicted, so all of the dataset must fit with room to spare.
-            Residence::Pool => self.raw_bytes <= self.loader.pool.first_limit() / 2,
+            Residence::Pool => self.raw_bytes <= self.loader.pool.first_budget_bytes() / 2,
             Residence::Cache | Residence::Private => false,
         };
         let _displaced = locked(&self.state).register(number, &shard, stays_mapped);

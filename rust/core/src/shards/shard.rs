@@ -10,7 +10,7 @@ use crate::error::{Error, Flaw, Result};
 use crate::layout::Layout;
 use crate::shards::in_place::InPlace;
 use crate::source::SourceFile;
-use crate::sys::mapping::{Bytes, arm_guard};
+use crate::sys::mapping::{Bytes, install_sigbus_handler};
 
 pub const TRUNCATED: &str = "it was truncated, or its disk failed, while it was being read";
 
@@ -106,7 +106,7 @@ impl Shard {
             return in_place.is_outdated();
         }
         self.residence == Residence::Cache && {
-            arm_guard();
+            install_sigbus_handler();
             !self.bytes.is_intact()
         }
     }

@@ -25,7 +25,7 @@ impl Budget {
             Self::Bytes(limit) => limit.min(available - available / 8),
             Self::ShareOfDisk => available / 4,
             Self::ShareOfMemory => {
-                (available / 2).min(memory::headroom_bytes().saturating_add(used_bytes) / 4)
+                (available / 2).min(memory::available_bytes().saturating_add(used_bytes) / 4)
             }
         })
     }

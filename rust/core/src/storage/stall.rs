@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::sys::locked;
 
 /// Work that makes no progress for this long is taken over.
-pub const STALL: Duration = Duration::from_secs(3);
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The files that this process is waiting for.
 pub(super) struct StallWatch<K>(Mutex<FxHashMap<K, Seen>>);

@@ -41,7 +41,7 @@ impl Guard {
     /// The range must be a whole mapping that outlives the guard and that no Rust reference covers,
     /// other than to atomics.
     pub unsafe fn new(start: *mut u8, len: usize) -> io::Result<Self> {
-        arm();
+        install_sigbus_handler();
         let generation = fork::generation();
         let slot = (0..MAX_MAPPINGS)
             .map(|_| &SLOTS[NEXT_SLOT.fetch_add(1, Relaxed) % MAX_MAPPINGS])
@@ -67,7 +67,7 @@ impl Drop for Guard {
 }
 
 /// Installs the handler unless it is in place. DataLoader workers and `faulthandler` replace it.
-pub fn arm() {
+pub fn install_sigbus_handler() {
     let handler = on_bus_error as *const () as usize;
     // SAFETY: all zeros is a valid `sigaction`, and every pointer is to a live local. The previous
     // action is leaked, so the handler can read it at any time.

@@ -9,7 +9,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use super::fork::{self, Owned};
 use super::guard::Guard;
-pub use super::guard::arm as arm_guard;
+pub use super::guard::install_sigbus_handler;
 use super::lock::LockFile;
 
 /// A mapping that survives SIGBUS, and that a forked child neither inherits nor unmaps.
@@ -162,7 +162,7 @@ impl Bytes {
                 Ok(len)
             }
         }
-        arm_guard();
+        install_sigbus_handler();
         Reader(self, 0)
     }
 

@@ -27,11 +27,11 @@ const V2: Controller = Controller {
 
 /// The memory that is still available: the least of the machine and of every cgroup that this process
 /// is in. Page cache counts as available.
-pub fn headroom_bytes() -> u64 {
-    headroom_under(Path::new("/"))
+pub fn available_bytes() -> u64 {
+    available_under(Path::new("/"))
 }
 
-fn headroom_under(root: &Path) -> u64 {
+fn available_under(root: &Path) -> u64 {
     let available_kib = field(&read(&root.join("proc/meminfo")), "MemAvailable:");
     let mut least = available_kib.map_or(u64::MAX, |kib| kib.saturating_mul(1024));
     for line in read(&root.join("proc/self/cgroup")).lines() {
@@ -46,14 +46,14 @@ fn headroom_under(root: &Path) -> u64 {
         // A container sees only the lower part of its path, mounted at the top.
         for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
             let directory = root.join(controller.mount).join(ancestor);
-            least = least.min(controller.headroom(&directory).unwrap_or(u64::MAX));
+            least = least.min(controller.available_bytes(&directory).unwrap_or(u64::MAX));
         }
     }
     least
 }
 
 impl Controller {
-    fn headroom(&self, directory: &Path) -> Option<u64> {
+    fn available_bytes(&self, directory: &Path) -> Option<u64> {
         let number = |name: &str| read(&directory.join(name)).trim().parse::<u64>().ok();
         let limit = self.limits.iter().filter_map(|name| number(name)).min()?;
         let stat = read(&directory.join("memory.stat"));
@@ -77,20 +77,20 @@ fn field(table: &str, name: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn headroom_with(files: &[(&str, &str)]) -> u64 {
+    fn available_with(files: &[(&str, &str)]) -> u64 {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in [("proc/meminfo", "MemAvailable:  100 kB\n")].iter().chain(files) {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        headroom_under(root.path())
+        available_under(root.path())
     }
 
     #[test]
     fn without_a_cgroup_limit_the_machine_decides() {
         let files = [("proc/self/cgroup", "0::/\n"), ("sys/fs/cgroup/memory.max", "max\n")];
-        assert_eq!(headroom_with(&files), 102_400);
+        assert_eq!(available_with(&files), 102_400);
     }
 
     #[test]
@@ -102,7 +102,7 @@ mod tests {
             ("sys/fs/cgroup/job/memory.current", "8000\n"),
             ("sys/fs/cgroup/job/memory.stat", "file 7000\nactive_file 1000\ninactive_file 2000\n"),
         ];
-        assert_eq!(headroom_with(&files), 4000);
+        assert_eq!(available_with(&files), 4000);
     }
 
     #[test]
@@ -112,6 +112,6 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n"),
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "2000\n"),
         ];
-        assert_eq!(headroom_with(&files), 3000);
+        assert_eq!(available_with(&files), 3000);
     }
 }

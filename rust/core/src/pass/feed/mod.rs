@@ -28,7 +28,7 @@ use phases::Phases;
 use preload::Preloads;
 use stretches::Stretches;
 
-use crate::batch::{Batch, Rows, Target};
+use crate::batch::{Batch, CallerBuffer, Rows};
 use crate::catalog::Catalog;
 use crate::column::projection::Projection;
 use crate::error::{Error, Interrupt, Kind, Result};
@@ -51,7 +51,7 @@ pub enum Output {
     Batches {
         drop_last: bool,
         /// Whether the caller supplies the arrays' memory.
-        are_supplied: bool,
+        caller_allocates: bool,
     },
     /// Each batch's samples, uncollated.
     Lists,
@@ -96,11 +96,11 @@ impl Feed {
         readers_on_node: u64,
     ) -> Self {
         let item_bytes = plan.order().item_bytes(open.catalog.mean_sample_bytes());
-        let most_ahead = open.cache_room_len(item_bytes, readers_on_node) / AHEAD_SHARE;
+        let most_ahead = open.cache_budget_len(item_bytes, readers_on_node) / AHEAD_SHARE;
         let chunk_len = match output {
             Output::Batches { .. } | Output::Lists => plan.batch_size(),
             // Each chunk works out the order of its whole batch, so a large batch is cut into few.
-            _ => (CHUNK_BYTES / (item_bytes + image_bytes(&projection)))
+            _ => (CHUNK_BYTES / (item_bytes + slow_result_bytes(&projection)))
                 .min(most_ahead)
                 .clamp(1, MAX_CHUNK_LEN.max(plan.batch_size())),
         };
@@ -146,22 +146,23 @@ impl Feed {
 
     pub fn chunk_bytes(&self) -> u64 {
         let positions = self.projection.row_lens().map_or(0, |(len, _)| len * size_of::<i64>());
-        self.chunk_len
-            .saturating_mul(self.item_bytes + positions as u64 + image_bytes(&self.projection))
+        self.chunk_len.saturating_mul(
+            self.item_bytes + positions as u64 + slow_result_bytes(&self.projection),
+        )
     }
 
     /// Whether a chunk takes so long that the consumer should not gather one itself.
     pub fn is_slow(&self) -> bool {
-        self.projection.images().next().is_some()
+        self.projection.is_slow()
     }
 
-    /// Whether each chunk waits once for the consumer to supply its memory.
-    pub fn is_supplied(&self) -> bool {
-        matches!(self.output, Output::Batches { are_supplied: true, .. })
+    /// Whether each chunk waits once for the consumer to allocate its memory.
+    pub fn caller_allocates(&self) -> bool {
+        matches!(self.output, Output::Batches { caller_allocates: true, .. })
     }
 
-    /// Copies a gathered chunk's values into the memory that the consumer has supplied.
-    pub fn fill<T: Target>(
+    /// Copies a gathered chunk's values into the memory that the consumer has allocated.
+    pub fn fill<T: CallerBuffer>(
         &self,
         batch: &mut Batch<T>,
         interrupt: Option<Interrupt>,
@@ -172,7 +173,7 @@ impl Feed {
 
     /// How many chunks ahead a reader can be without crowding the cache.
     pub fn most_depth(&self) -> u64 {
-        self.room_len() / AHEAD_SHARE / self.chunk_len
+        self.cache_budget_len() / AHEAD_SHARE / self.chunk_len
     }
 
     /// Says that no chunk before `chunk` will be asked for again.
@@ -183,7 +184,7 @@ impl Feed {
 
     /// Gathers a chunk. Without an `interrupt` it never waits, and gives `None` if it would have
     /// to.
-    pub fn gather<T: Target>(
+    pub fn gather<T: CallerBuffer>(
         &self,
         number: u64,
         interrupt: Option<Interrupt>,
@@ -201,7 +202,10 @@ impl Feed {
         if chunk.missing().next().is_some() {
             let Some(interrupt) = interrupt else { return Ok(None) };
             self.release_finished(range.end);
-            timed(&self.meter.loading, || self.load(&mut chunk, interrupt))?;
+            self.meter.loads_under_way.fetch_add(1, Relaxed);
+            let loaded = timed(&self.meter.loading, || self.load(&mut chunk, interrupt));
+            self.meter.loads_under_way.fetch_sub(1, Relaxed);
+            loaded?;
         }
         if self.catalog().cache.is_some() {
             self.confirm_early()?;
@@ -218,7 +222,7 @@ impl Feed {
             shards: shards.into_iter().flatten().collect(),
             groups,
             are_collated: matches!(self.output, Output::Batches { .. }),
-            are_supplied: self.is_supplied(),
+            caller_allocates: self.caller_allocates(),
             may_skip_stats: self.may_skip_stats(number),
             ends_in_padding,
             keys: if has_keys { self.plan.keys(start..end) } else { Vec::new() },
@@ -254,12 +258,12 @@ impl Feed {
     }
 
     /// How many samples fit this reader's share of the cache.
-    fn room_len(&self) -> u64 {
-        self.open.cache_room_len(self.item_bytes, self.readers_on_node)
+    fn cache_budget_len(&self) -> u64 {
+        self.open.cache_budget_len(self.item_bytes, self.readers_on_node)
     }
 }
 
 /// The size of a sample's images once they are decoded.
-fn image_bytes(projection: &Projection) -> u64 {
-    projection.images().map(|operation| operation.bytes() as u64).sum()
+fn slow_result_bytes(projection: &Projection) -> u64 {
+    projection.slow_result_sizes().map(|size| size.bytes() as u64).sum()
 }

@@ -19,7 +19,7 @@ use crate::error::{Error, Interrupt, Kind, Result};
 use crate::order::{Plan, ShardKey};
 use crate::shards::request::{Effort, Request};
 use crate::shards::shard::Shard;
-use crate::storage::pool::Outcome;
+use crate::storage::Outcome;
 use crate::sys::locked;
 
 const PROBE_LEN: u64 = 256;
@@ -237,7 +237,7 @@ impl Feed {
     fn lead(&self) -> u64 {
         let preloaders = self.preloads.preloaders.get().map_or(1, Vec::len) as u64;
         let periods = preloaders.div_ceil(self.plan.order().lanes());
-        (self.plan.shard_period() * periods).min(self.room_len() / 2)
+        (self.plan.shard_period() * periods).min(self.cache_budget_len() / 2)
     }
 
     /// The samples from one probe to the next.

@@ -66,7 +66,7 @@ impl Stretches {
     /// The stretch that holds sample `at`, and its samples.
     fn around(&self, at: u64) -> (Arc<Stretch>, Range<u64>) {
         let len = *self.len.get_or_init(|| {
-            let budget = memory::headroom_bytes() / HEADROOM_SHARE / self.readers_on_node;
+            let budget = memory::available_bytes() / HEADROOM_SHARE / self.readers_on_node;
             let samples =
                 budget.min(MAX_STRETCH_BYTES) / (self.sample_bytes + BOOKKEEPING_BYTES_PER_SAMPLE);
             (samples / self.chunk_len).max(1) * self.chunk_len

@@ -21,7 +21,7 @@ use slots::{Slot, State};
 use stall::StallTimer;
 use threads::Shared;
 
-use crate::batch::{Allocate, Batch, Target};
+use crate::batch::{Allocate, Batch, CallerBuffer};
 use crate::error::{Error, Kind, Result};
 use crate::pass::feed::Feed;
 use crate::pass::meter::Meter;
@@ -54,19 +54,19 @@ pub struct Ring<T> {
     chunks_per_probe: u64,
     /// Limits the pinned memory. `None` if the caller has chosen the depth, or supplies no arrays.
     pinned: Option<PinnedBlocks>,
-    /// From this chunk on, none gets its targets before the next is handed over.
+    /// From this chunk on, none is allocated before the next is handed over.
     over_budget: u64,
     stall: StallTimer,
 }
 
-impl<T: Target> Ring<T> {
+impl<T: CallerBuffer> Ring<T> {
     /// Starts prefetching on `cpus` threads, `depth` chunks ahead or as far as suits their size.
     pub fn start(feed: Feed, cpus: usize, depth: Option<u64>) -> Result<Self> {
         let (chunks, chunk_bytes) = (feed.chunks(), feed.chunk_bytes());
         let for_threads = (cpus as u64 + 1).min(MAX_RING_BYTES / chunk_bytes).max(2);
         let suited = (RING_BYTES / chunk_bytes).min(MAX_DEPTH).min(feed.most_depth());
-        let pinned = (feed.is_supplied() && depth.is_none()).then(PinnedBlocks::default);
-        let depth = depth.unwrap_or(suited.max(for_threads)) + u64::from(feed.is_supplied());
+        let pinned = (feed.caller_allocates() && depth.is_none()).then(PinnedBlocks::default);
+        let depth = depth.unwrap_or(suited.max(for_threads)) + u64::from(feed.caller_allocates());
         let (work_arrived, work_finished, is_stopped) = Default::default();
         let (state, chunks_per_probe) =
             (Mutex::new(State::new(depth.min(chunks))), feed.chunks_per_probe());
@@ -121,33 +121,33 @@ impl<T: Target> Ring<T> {
         locked(&self.shared.state).slots.is_empty()
     }
 
-    /// Supplies targets to the chunks that want them, and takes the next chunk if it is ready.
+    /// Allocates the memory of the chunks that wait for it, and takes the next chunk if it is ready.
     pub fn poll<E>(&mut self, allocate: Allocate<T, E>) -> std::result::Result<Poll<T>, E> {
         let shared = &*self.shared;
         let mut state = locked(&shared.state);
         let mut is_urgent = false;
-        while let Some((chunk, Slot::WantsTargets(mut batch))) =
-            state.first_without_targets(self.over_budget).map(|index| state.take_at(index))
+        while let Some((chunk, Slot::Unallocated(mut batch))) =
+            state.first_unallocated(self.over_budget).map(|index| state.take_at(index))
         {
             let budget = pinned_budget(chunk - state.front, shared.cpus);
             if self
                 .pinned
                 .as_mut()
-                .is_some_and(|pinned| !pinned.take(batch.supplied_bytes(), budget))
+                .is_some_and(|pinned| !pinned.take(batch.caller_array_bytes(), budget))
             {
                 self.over_budget = chunk;
-                state.put(chunk, Slot::WantsTargets(batch));
+                state.put(chunk, Slot::Unallocated(batch));
                 break;
             }
             drop(state);
-            let supplied = batch.supply(allocate);
-            if let (Err(_), Some(pinned)) = (&supplied, &mut self.pinned) {
-                pinned.give_back(batch.supplied_bytes());
+            let allocated = batch.allocate(allocate);
+            if let (Err(_), Some(pinned)) = (&allocated, &mut self.pinned) {
+                pinned.give_back(batch.caller_array_bytes());
             }
             state = locked(&shared.state);
-            let next = if supplied.is_ok() { Slot::Fillable } else { Slot::WantsTargets };
+            let next = if allocated.is_ok() { Slot::Fillable } else { Slot::Unallocated };
             state.put(chunk, next(batch));
-            supplied?;
+            allocated?;
             is_urgent = true;
         }
         state.is_held_back = false;
@@ -160,7 +160,9 @@ impl<T: Target> Ring<T> {
         let polled = match state.slots.pop_front() {
             None => Poll::Finished,
             Some(Slot::Ready(Ok(batch))) if !state.is_held_back => {
-                self.pinned.iter_mut().for_each(|pinned| pinned.give_back(batch.supplied_bytes()));
+                self.pinned
+                    .iter_mut()
+                    .for_each(|pinned| pinned.give_back(batch.caller_array_bytes()));
                 self.over_budget = u64::MAX;
                 let chunk = state.front;
                 state.front += 1;
@@ -202,7 +204,7 @@ impl<T: Target> Ring<T> {
             }
             front => matches!(front, None | Some(Slot::Ready(_))),
         };
-        if can_go_on || state.first_without_targets(self.over_budget).is_some() {
+        if can_go_on || state.first_unallocated(self.over_budget).is_some() {
             return;
         }
         let is_quick = |slot: &Slot<T>| {

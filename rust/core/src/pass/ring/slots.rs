@@ -12,8 +12,8 @@ pub enum Slot<T> {
     },
     /// A thread has taken the slot's content.
     Busy,
-    /// The chunk waits for the consumer to supply its memory.
-    WantsTargets(Batch<T>),
+    /// The chunk waits for the consumer to allocate its memory.
+    Unallocated(Batch<T>),
     /// It has that memory, and waits for its values to be copied there.
     Fillable(Batch<T>),
     Ready(Result<Batch<T>>),
@@ -58,9 +58,9 @@ impl<T> State<T> {
         (self.front + index as u64, std::mem::replace(&mut self.slots[index], Slot::Busy))
     }
 
-    /// The index of the first slot that wants targets, if its chunk is before `end`.
-    pub fn first_without_targets(&self, end: u64) -> Option<usize> {
-        let index = self.slots.iter().position(|slot| matches!(slot, Slot::WantsTargets(_)));
+    /// The index of the first slot that is not allocated, if its chunk is before `end`.
+    pub fn first_unallocated(&self, end: u64) -> Option<usize> {
+        let index = self.slots.iter().position(|slot| matches!(slot, Slot::Unallocated(_)));
         index.filter(|&index| self.front + (index as u64) < end)
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use super::slots::{Slot, State};
-use crate::batch::Target;
+use crate::batch::CallerBuffer;
 use crate::error::{Error, Interrupt, Kind};
 use crate::pass::feed::Feed;
 use crate::shards::check;
@@ -22,7 +22,7 @@ pub struct Shared<T> {
     pub is_stopped: AtomicBool,
 }
 
-impl<T: Target> Shared<T> {
+impl<T: CallerBuffer> Shared<T> {
     /// The consumer keeps one CPU while it is awake, unless the batches need them all.
     fn has_free_cpu(&self, state: &State<T>) -> bool {
         state.busy_threads
@@ -59,7 +59,7 @@ impl<T: Target> Shared<T> {
             let slot = self.process(chunk, slot, Some(&is_stopped));
             state = locked(&self.state);
             state.busy_threads -= 1;
-            let concerns_consumer = chunk == state.front || matches!(slot, Slot::WantsTargets(_));
+            let concerns_consumer = chunk == state.front || matches!(slot, Slot::Unallocated(_));
             state.put(chunk, slot);
             if state.is_consumer_asleep && concerns_consumer {
                 state.is_consumer_asleep = false;
@@ -126,7 +126,7 @@ impl<T: Target> Shared<T> {
             }
             _ => match self.feed.gather(chunk, interrupt).transpose() {
                 None => Slot::Queued { needs_loading: true },
-                Some(Ok(batch)) if batch.wants_targets() => Slot::WantsTargets(batch),
+                Some(Ok(batch)) if batch.is_unallocated() => Slot::Unallocated(batch),
                 Some(gathered) => Slot::Ready(gathered),
             },
         };

@@ -15,10 +15,10 @@ use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::feed::{Feed, Output};
-use crate::batch::{Batch, Data, Target};
+use crate::batch::{Batch, CallerBuffer, Data};
 use crate::catalog::Catalog;
 use crate::catalog::stream_files::StreamSpec;
-use crate::column::projection::Projection;
+use crate::column::projection::{Projection, Request};
 use crate::dataset::Dataset;
 use crate::order::{Order, Plan, Settings, Shape, Share, Shuffle, Stream, Tail};
 use crate::source::Directory;
@@ -105,7 +105,9 @@ impl Files {
         let source = Arc::new(Directory(self.0.path().into()));
         let spec = StreamSpec { source, local: None, built_on: None, options: Default::default() };
         let catalog = Catalog::open(&[spec], None, &Default::default(), &|| false).unwrap();
-        let projection = Projection::new(&catalog.schemas, None, &Default::default(), None);
+        let (operations, ragged) = Default::default();
+        let request = Request { columns: None, operations, ragged, grouping: None };
+        let projection = Projection::new(&catalog.schemas, request);
         let dataset = Dataset::new(catalog, projection.unwrap());
         dataset.join(job(shards_in_memory));
         dataset
@@ -145,15 +147,15 @@ fn expected_ids(dataset: &Dataset, shuffle: Shuffle) -> Vec<u64> {
     picks.into_iter().map(|pick| dataset.catalog.id_of(pick)).collect()
 }
 
-fn feed_of(dataset: &Dataset, settings: Settings, are_supplied: bool) -> Feed {
-    let output = Output::Batches { drop_last: false, are_supplied };
+fn feed_of(dataset: &Dataset, settings: Settings, caller_allocates: bool) -> Feed {
+    let output = Output::Batches { drop_last: false, caller_allocates };
     dataset.feed(settings, None, ONLY_READER, output, 1).unwrap().0
 }
 
 /// The memory that a consumer supplies for one batch's ids.
 struct Ids(Vec<u64>);
 
-impl Target for Ids {
+impl CallerBuffer for Ids {
     fn memory(&mut self) -> &mut [MaybeUninit<u8>] {
         unreachable!("the data has no byte strings")
     }
@@ -165,8 +167,8 @@ impl Target for Ids {
 
 fn ids_in(batch: &Batch<Ids>) -> Vec<u64> {
     match &batch.columns[0].data {
-        Data::Packed(lease) => bytemuck::pod_collect_to_vec(&lease[..8 * BATCH_LEN as usize]),
-        Data::Supplied(Ids(ids)) => ids.clone(),
+        Data::Leased(lease) => bytemuck::pod_collect_to_vec(&lease[..8 * BATCH_LEN as usize]),
+        Data::CallerArray(Ids(ids)) => ids.clone(),
         _ => panic!("the batch has not been filled"),
     }
 }

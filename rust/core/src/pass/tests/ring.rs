@@ -52,9 +52,9 @@ fn assert_gives(ring: &mut Ring<Ids>, expected: &[u64]) {
 fn chunks_come_in_order_whatever_the_threads_and_the_depth() {
     for files in [Stored::Plain, Stored::Compressed].map(Files::new) {
         for (cpus, depth) in [(1, None), (2, Some(1)), (4, Some(3)), (8, None)] {
-            for are_supplied in [false, true] {
+            for caller_allocates in [false, true] {
                 let dataset = files.open(6);
-                let feed = feed_of(&dataset, epoch(&dataset, SHUFFLED), are_supplied);
+                let feed = feed_of(&dataset, epoch(&dataset, SHUFFLED), caller_allocates);
                 let mut ring = Ring::start(feed, cpus, depth).unwrap();
                 assert_gives(&mut ring, &expected_ids(&dataset, SHUFFLED));
             }

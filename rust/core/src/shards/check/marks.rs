@@ -60,7 +60,7 @@ impl<'a> Mark<'a> {
             if listing.raw_bytes < LEAST_KEPT_BYTES || roots::is_memory(files.source.root()) {
                 return None;
             }
-            let (directory, name) = cache::place_for_marks(key)?;
+            let (directory, name) = cache::file_for_marks(key)?;
             open(&directory, &name).ok()
         });
         of_job.into_iter().chain(kept.flatten())

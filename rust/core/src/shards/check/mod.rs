@@ -17,10 +17,10 @@ use crate::io::hash::Hasher;
 use crate::shards::activity::{Activities, Activity};
 use crate::shards::in_place::InPlace;
 use crate::shards::shard::{Shard, TRUNCATED};
-use crate::storage::pool::STALL;
 use crate::storage::region::Region;
+use crate::storage::stall::STALL_TIMEOUT;
 use crate::sys::lock::{Access, LockFile};
-use crate::sys::mapping::arm_guard;
+use crate::sys::mapping::install_sigbus_handler;
 use crate::sys::now;
 
 /// How soon to ask again about a shard that another process is hashing.
@@ -85,7 +85,7 @@ impl Check {
                 if other.progress != progress {
                     (other.progress, other.changed) = (progress, now);
                 }
-                now - other.changed > MAX_STANDSTILL || now - other.since > STALL
+                now - other.changed > MAX_STANDSTILL || now - other.since > STALL_TIMEOUT
             }
             claim => {
                 self.claim = claim.unwrap_or_default();
@@ -189,7 +189,7 @@ impl Checker {
 impl Hashing {
     /// Hashes one step further, and returns by how many bytes.
     fn advance(&mut self, shard: &Shard) -> usize {
-        arm_guard();
+        install_sigbus_handler();
         let mut buffer = [0; PIECE_BYTES];
         let (start, end) = (self.done_bytes, shard.bytes.size().min(self.done_bytes + STEP_BYTES));
         while self.done_bytes < end {

@@ -8,8 +8,8 @@ use crate::shards::extract::{Extract, Input};
 use crate::shards::request::Request;
 use crate::shards::shard::{Residence, Shard};
 use crate::source::SourceFile;
+use crate::storage::Outcome;
 use crate::storage::cache::{Cache, Name};
-use crate::storage::pool::Outcome;
 use crate::storage::region::roots;
 use crate::sys::locked;
 
@@ -70,7 +70,7 @@ impl ShardLoader {
         let subset = request.subset.as_ref().map(|subset| subset.id);
         let text = format!("{content} {} {subset:?} {}", info.raw.bytes, info.stored().name);
         let key = xxh3_128(text.as_bytes()) ^ self.part_hash(number);
-        Ok(Name { place: files.source.identity(), key })
+        Ok(Name { source: files.source.identity(), key })
     }
 
     /// The user's own copy of a shard, if the index has a hash to check it by.

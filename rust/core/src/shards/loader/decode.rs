@@ -55,7 +55,7 @@ impl ShardLoader {
         let file = &request.file(&self.catalog, interrupt)?.file;
         let info = self.catalog.shard(request.number);
         let no_memory = || Error::out_of_memory(info.raw.bytes, file.path.display());
-        if info.part.is_some() && info.raw.bytes > memory::headroom_bytes() / 2 {
+        if info.part.is_some() && info.raw.bytes > memory::available_bytes() / 2 {
             let remedy = "Raise shm_limit or cache_limit, split the file, or read fewer columns";
             return Err(no_memory().advising(remedy));
         }

@@ -17,7 +17,8 @@ use crate::catalog::stream_files::{Caching, ShardFile};
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::Part;
 use crate::source::SourceFile;
-use crate::storage::pool::{JobSettings, Key, Outcome, Pool};
+use crate::storage::Outcome;
+use crate::storage::pool::{JobSettings, Key, Pool};
 use crate::sys::mapping::Bytes;
 
 pub struct ShardLoader {
@@ -35,8 +36,8 @@ impl ShardLoader {
     pub fn new(catalog: Arc<Catalog>, job: &JobSettings) -> Self {
         // A stated limit covers all use of the disk, and downloads need it more than the pool does.
         let caches = catalog.streams.iter().any(|s| s.files.caching == Caching::Always);
-        let may_spill = catalog.needs_pool() && !(caches && job.disk_limit_bytes.is_some());
-        let pool = Pool::join(job, may_spill);
+        let may_use_disk = catalog.needs_pool() && !(caches && job.disk_limit_bytes.is_some());
+        let pool = Pool::join(job, may_use_disk);
         let activities = Activities::default();
         let checker = Checker::new(catalog.clone(), pool.first_region(), activities.clone());
         let (damaged, bad_copies) = Default::default();

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use super::INDEX_PLACE;
+use super::INDEX_SOURCE;
 use super::entry::Entry;
 use super::root::Root;
 use crate::error::{Result, size};
@@ -87,7 +87,7 @@ pub fn evict(disks: &mut [Disk], is_chosen: impl Fn(&Entry) -> bool, most_bytes:
     let mut total: u64 = chosen.iter().map(|(entry, ..)| entry.bytes).sum();
     for (entry, directory, is_on_network) in chosen {
         let is_kept =
-            entry.is_partial || entry.source == INDEX_PLACE && now() - entry.used < INDEX_LIFETIME;
+            entry.is_partial || entry.source == INDEX_SOURCE && now() - entry.used < INDEX_LIFETIME;
         if total > most_bytes && !is_kept && entry.remove_if_unused(directory, is_on_network) {
             total -= std::mem::take(&mut entry.bytes);
         }

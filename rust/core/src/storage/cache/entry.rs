@@ -28,14 +28,14 @@ const ABANDONED_AFTER: i64 = 60 * SECOND;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Name {
     /// The identity of the source that the file comes from.
-    pub place: u64,
+    pub source: u64,
     /// Differs for each content.
     pub key: u128,
 }
 
 impl Name {
     pub(super) fn finished(self) -> String {
-        format!("{:016x}-{:032x}", self.place, self.key ^ u128::from(LAYOUT_VERSION))
+        format!("{:016x}-{:032x}", self.source, self.key ^ u128::from(LAYOUT_VERSION))
     }
 
     pub(super) fn partial(self) -> String {

@@ -29,7 +29,7 @@ pub use root::Root;
 
 use super::Outcome;
 use super::region::{Directory, Region, roots};
-use super::stall::{STALL, StallWatch};
+use super::stall::{STALL_TIMEOUT, StallWatch};
 use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::io::Sink;
 use crate::sys::fork::PerProcess;
@@ -38,7 +38,7 @@ use crate::sys::mapping::Bytes;
 
 /// Takes the place of a source in the names of the indexes that formats build. Those are small and
 /// slow to build again, so they are kept longer than shards.
-pub const INDEX_PLACE: u64 = 0;
+pub const INDEX_SOURCE: u64 = 0;
 /// How soon to ask again for a file that another process is filling.
 pub const POLL: Duration = Duration::from_millis(5);
 /// On a network each look at a file is a request, and changes show late.
@@ -54,12 +54,12 @@ const MARGIN_DIVISOR: u64 = 16;
 
 /// The directory and the name of the file that says which of a source's shards have passed their
 /// hash check, if the node has a disk. It is evicted like an index.
-pub fn place_for_marks(source: u64) -> Option<(Directory, String)> {
+pub fn file_for_marks(source: u64) -> Option<(Directory, String)> {
     let create = |parent: &PathBuf| {
         std::fs::create_dir_all(parent).ok()?;
         Directory::create_for_user(parent, root::PREFIX).ok()
     };
-    let name = Name { place: INDEX_PLACE, key: source.into() };
+    let name = Name { source: INDEX_SOURCE, key: source.into() };
     Some((roots::disks().iter().find_map(create)?, name.finished()))
 }
 
@@ -92,7 +92,7 @@ impl Cache {
 
     /// What the dataset's files may take now. The free space is rounded down to its leading bits,
     /// so that processes that ask at about the same time agree.
-    pub fn room_bytes(&self) -> Result<u64> {
+    pub fn budget_bytes(&self) -> Result<u64> {
         let mut least = self.limit_bytes.unwrap_or(u64::MAX);
         for Disk { budget_bytes, .. } in self.count()? {
             let low_bits = budget_bytes.checked_ilog2().unwrap_or(0).saturating_sub(3);
@@ -102,7 +102,7 @@ impl Cache {
     }
 
     /// Fails unless the budget is enough for `files` that hold `bytes` together.
-    pub fn check_room(&self, files: u64, bytes: u64) -> Result<()> {
+    pub fn check_budget(&self, files: u64, bytes: u64) -> Result<()> {
         let least = bytes.saturating_add(files * CHECKSUM_BYTES);
         if let Some(limit) = self.limit_bytes.filter(|&limit| limit < least) {
             return Err(Error::config(format_args!(
@@ -221,7 +221,7 @@ impl Cache {
     /// Removes another process's partial file once that process is dead or has stalled.
     fn remove_if_abandoned(&self, root: &Root, directory: &Directory, name: Name) {
         let Some(partial) = Entry::find(directory, &name.partial()) else { return };
-        let timeout = if root.is_on_network { NETWORK_STALL_TIMEOUT } else { STALL };
+        let timeout = if root.is_on_network { NETWORK_STALL_TIMEOUT } else { STALL_TIMEOUT };
         let has_stalled =
             self.others_files.get().has_stalled(name, partial.modified as u64, timeout);
         if !partial.remove_if_unused(directory, root.is_on_network)
@@ -280,7 +280,7 @@ impl Cache {
     }
 
     fn root_of(&self, name: Name) -> &Root {
-        let found = self.sources.iter().find(|&&(source, _)| source == name.place);
+        let found = self.sources.iter().find(|&&(source, _)| source == name.source);
         &found.expect("a name is of one of the dataset's sources").1
     }
 }

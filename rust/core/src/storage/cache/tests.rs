@@ -19,7 +19,7 @@ fn cache(local: &TempDir, files: u64) -> Cache {
 }
 
 fn name(shard: u8) -> Name {
-    Name { place: SOURCE, key: u128::from(shard) << 8 }
+    Name { source: SOURCE, key: u128::from(shard) << 8 }
 }
 
 fn path(cache: &Cache, shard: u8) -> PathBuf {
@@ -169,9 +169,9 @@ fn a_partial_file_is_respected_until_it_stalls() {
     let late = ask(&stalled, 1, |_| {
         let started = Instant::now();
         while matches!(ask(&waiter, 1, |_| ()), Outcome::Later) {
-            std::thread::sleep(STALL / 10);
+            std::thread::sleep(STALL_TIMEOUT / 10);
         }
-        assert!(started.elapsed() > STALL && waiter.contains(name(1)));
+        assert!(started.elapsed() > STALL_TIMEOUT && waiter.contains(name(1)));
     });
     assert!(matches!(late, Outcome::Got(_)));
     assert_eq!(entries(&waiter).len(), 1);
@@ -184,7 +184,7 @@ fn a_slow_fill_that_polls_its_interrupt_is_not_taken_over() {
     let (slow, waiter) = (cache(&local, 2), cache(&local, 2));
     ask(&slow, 1, |interrupt| {
         for _ in 0..12 {
-            std::thread::sleep(STALL / 10);
+            std::thread::sleep(STALL_TIMEOUT / 10);
             interrupt();
             assert!(matches!(ask(&waiter, 1, |_| ()), Outcome::Later));
         }

@@ -15,11 +15,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub use directory::Key;
 use directory::PoolDirectory;
 
-pub use super::Outcome;
+use super::Outcome;
 use super::budget::Budget;
 use super::region::{Region, cleaner, job_name, roots};
-pub use super::stall::STALL;
-use super::stall::StallWatch;
+use super::stall::{STALL_TIMEOUT, StallWatch};
 use crate::error::{Error, Kind, Result, size};
 use crate::io::Sink;
 use crate::sys::lock::Access;
@@ -79,7 +78,7 @@ impl Pool {
     }
 
     /// The budget of the region that shards go to first.
-    pub fn first_limit(&self) -> u64 {
+    pub fn first_budget_bytes(&self) -> u64 {
         self.directories.first().and_then(PoolDirectory::budget_bytes).unwrap_or(0)
     }
 
@@ -116,9 +115,9 @@ impl Pool {
         };
         let progress = region.progress(number);
         let Some(_claim) = claim else {
-            if self.others_claims.has_stalled(key.hash, progress.load(Relaxed), STALL) {
+            if self.others_claims.has_stalled(key.hash, progress.load(Relaxed), STALL_TIMEOUT) {
                 log::warn!(
-                    "a process of this job has made no progress in decoding a shard for {STALL:?}, \
+                    "a process of this job has made no progress in decoding a shard for {STALL_TIMEOUT:?}, \
                      so another takes the shard over"
                 );
             }
@@ -160,7 +159,7 @@ impl Pool {
             log::warn!(
                 "shared memory is full at its budget of {}, so shards are also decoded to disk, in \
                  {}: raise shm_limit, or enlarge {}",
-                size(self.first_limit()),
+                size(self.first_budget_bytes()),
                 disk.region.path().display(),
                 roots::memory().display()
             );

@@ -72,7 +72,7 @@ fn a_claim_is_respected_until_it_stalls() {
     let late = stalled.open_or_fill(key(1), |sink| {
         while matches!(fill(&waiter, 1), Outcome::Later) {
             waits.set(waits.get() + 1);
-            std::thread::sleep(STALL / 10);
+            std::thread::sleep(STALL_TIMEOUT / 10);
         }
         sink(&[1; SHARD_BYTES as usize])
     });

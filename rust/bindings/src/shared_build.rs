@@ -12,13 +12,13 @@ use crate::errors::{UsageError, interruptibly};
 use crate::regions::job_settings;
 
 #[pyclass(frozen, module = "shmstream._native")]
-pub struct Workshop {
+pub struct SharedBuild {
     inner: Owned<shared_build::SharedBuild>,
     key: u64,
 }
 
 #[pymethods]
-impl Workshop {
+impl SharedBuild {
     #[new]
     fn new(
         py: Python,
@@ -33,12 +33,12 @@ impl Workshop {
         Ok(Self { inner: Owned::new(inner), key })
     }
 
-    fn places(&self) -> PyResult<Vec<(PathBuf, u64)>> {
+    fn directories(&self) -> PyResult<Vec<(PathBuf, u64)>> {
         Ok(self.inner()?.directories())
     }
 
     /// Calls `work` while no other process of the job does.
-    fn alone(&self, work: &Bound<PyAny>) -> PyResult<()> {
+    fn run_exclusively(&self, work: &Bound<PyAny>) -> PyResult<()> {
         let inner = self.inner()?;
         let _claim = interruptibly(work.py(), |interrupt| inner.lock_for_building(interrupt))?;
         // A writer's buffers would otherwise stay with the process that built.
@@ -54,7 +54,7 @@ impl Workshop {
     }
 }
 
-impl Workshop {
+impl SharedBuild {
     fn inner(&self) -> PyResult<&shared_build::SharedBuild> {
         self.inner.get().ok_or_else(|| UsageError::new_err("a build cannot go on after a fork"))
     }

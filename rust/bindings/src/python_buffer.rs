@@ -7,7 +7,7 @@ use numpy::PyUntypedArray;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
-use shmstream_core::batch::{Allocation, Target};
+use shmstream_core::batch::{Allocation, CallerBuffer};
 use shmstream_core::layout::schema::ArrayType;
 
 use crate::arrays::Contiguous;
@@ -16,16 +16,16 @@ use crate::arrays::Contiguous;
 const ALIGNMENT: usize = 16;
 
 /// A Python object, and its memory that the core writes a batch's values into.
-pub struct Pending {
+pub struct PythonBuffer {
     object: Py<PyAny>,
     start: *mut MaybeUninit<u8>,
     len: usize,
 }
 
 // SAFETY: the pointer is into `object`, whose content only `&mut self` reaches.
-unsafe impl Send for Pending {}
+unsafe impl Send for PythonBuffer {}
 // SAFETY: `&self` does not touch the content.
-unsafe impl Sync for Pending {}
+unsafe impl Sync for PythonBuffer {}
 
 /// glibc hands freed memory back to the kernel once it exceeds twice the largest block freed so far,
 /// and faulting it in again for the next batch halves the speed. Freeing one untouched block of just
@@ -39,7 +39,7 @@ pub fn keep_freed_memory() {
     }
 }
 
-impl Pending {
+impl PythonBuffer {
     /// `empty` takes a shape and the name of a type, and gives a new tensor.
     pub fn new(py: Python, allocation: Allocation, empty: Option<&Py<PyAny>>) -> PyResult<Self> {
         match allocation {
@@ -87,7 +87,7 @@ impl Pending {
     }
 }
 
-impl Target for Pending {
+impl CallerBuffer for PythonBuffer {
     fn memory(&mut self) -> &mut [MaybeUninit<u8>] {
         // SAFETY: `object` keeps these `len` bytes alive, and is not shared until they are filled.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
