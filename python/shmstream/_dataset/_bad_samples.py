@@ -32,7 +32,7 @@ class BadSamples:
         self.limits = limits
         self._log = log or MemoryFile()
         self._known: dict[int, None] = {}
-        self._counts = [0] * len(limits)
+        self._by_part = [set[int]() for _ in limits]
         self._read_bytes = self._replaced = 0
 
     @classmethod
@@ -56,14 +56,14 @@ class BadSamples:
         if is_new := sample_id not in self._known:
             self._log.append(_ID.pack(sample_id))
         self._catch_up()
-        if self._counts[part] > limit:
+        if (count := len(self._by_part[part])) > limit:
             error.add_note(f"That is more than max_bad_samples={limit}.")
             raise error
         # Each process tells of its 1st, 2nd, 4th and so on, so that a damaged shard is no flood.
         self._replaced += is_new
         if is_new and self._replaced.bit_count() == 1:
             _logging.warn(
-                f"sample {sample_id} is replaced, which makes {self._counts[part]} of "
+                f"sample {sample_id} is replaced, which makes {count} of "
                 f"max_bad_samples={limit}: {type(error).__name__}: {error}"
             )
 
@@ -71,11 +71,13 @@ class BadSamples:
         return bisect.bisect_right(self.limits, sample_id, key=lambda limit: limit.first_id) - 1
 
     def _catch_up(self) -> None:
-        news = self._log.content(self._read_bytes)
-        self._read_bytes += len(news)
+        start = self._read_bytes
+        news = self._log.content(start)
         for (sample_id,) in _ID.iter_unpack(news):
-            self._counts[self._part(sample_id)] += sample_id not in self._known
             self._known[sample_id] = None
+            self._by_part[self._part(sample_id)].add(sample_id)
+        # Another thread may have read the same, as for `stats()`.
+        self._read_bytes = start + len(news)
 
 
 class Replacing:

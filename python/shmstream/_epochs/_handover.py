@@ -60,8 +60,8 @@ class _Handover:
 
     def instructions_for(self, core: Core) -> Instructions:
         if core not in self._slots:
-            self._slots[core] = len(self._messages)
             self._messages.append(self._begin(core))
+            self._slots[core] = len(self._messages) - 1
             self._file.write(self._messages)
         return Instructions(self._file, self._slots[core], _reports.own().log)
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from shmstream._util._memory_file import MemoryFile
 
-_FORMAT = struct.Struct("qqq")
+# Its size divides a page, so that a reader never sees half of one.
+_FORMAT = struct.Struct("qqq8x")
 
 
 class Report(NamedTuple):

@@ -187,7 +187,10 @@ impl Pass {
                     slot.stop_if_finished();
                     return Ok(Some(batch));
                 }
-                Poll::Failed(error) if may_wait => return Err(to_python(error)),
+                Poll::Failed(error) if may_wait => {
+                    ring.note_raised();
+                    return Err(to_python(error));
+                }
                 Poll::Pending if may_wait => {
                     if let Some(timeout) = self.timeout.get().filter(|&&most| waited > most) {
                         let problem = format!("the threads gave no batch in {timeout:?}");

@@ -4,6 +4,7 @@
 //! over before it has passed. What a pass leaves undone goes to the dataset's next pass.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -30,7 +31,8 @@ pub(super) struct Checks {
     delay: u64,
     /// The first chunk that may be a loop's last. Every check is due by then.
     last_chunks_start: u64,
-    has_reached_end: AtomicBool,
+    /// One more than the latest of those chunks that has had its shards looked at.
+    end_reached: AtomicU64,
     /// The chunks before this one can be handed over without the lock.
     next_due: AtomicU64,
     has_work: AtomicBool,
@@ -54,13 +56,13 @@ impl Checks {
     pub fn new(plan: &Plan, samples: u64, chunk_len: u64, stored_samples: u64) -> Self {
         static PASSES: AtomicU64 = AtomicU64::new(1);
         let delay_len = plan.shard_period().saturating_mul(DELAY_PERIODS).min(stored_samples);
-        let (has_reached_end, has_work, queue) = Default::default();
+        let (end_reached, has_work, queue) = Default::default();
         Self {
             id: PASSES.fetch_add(1, Relaxed),
             delay: delay_len.div_ceil(chunk_len).max(1),
             // A loop may drop a last batch that is not full, or that other ranks lack.
             last_chunks_start: samples.saturating_sub(plan.batch_size() + 1) / chunk_len,
-            has_reached_end,
+            end_reached,
             next_due: u64::MAX.into(),
             has_work,
             queue,
@@ -164,8 +166,8 @@ impl Feed {
     /// Whether the checks that are due by this gathered chunk have passed. Fails if one has failed.
     #[inline]
     pub fn may_hand_over(&self, chunk: u64) -> Result<bool> {
-        let Checks { last_chunks_start, has_reached_end, next_due, queue, .. } = &self.checks;
-        if chunk >= *last_chunks_start && !has_reached_end.swap(true, Relaxed) {
+        let Checks { last_chunks_start, end_reached, next_due, queue, .. } = &self.checks;
+        if chunk >= *last_chunks_start && end_reached.swap(chunk + 1, Relaxed) != chunk + 1 {
             let held = Vec::from_iter(locked(&self.held).shards.values().cloned());
             held.iter().for_each(|shard| self.queue_stat(shard));
         }
@@ -210,7 +212,9 @@ impl Feed {
         else {
             return false;
         };
-        let step = self.step(&mut pending, interrupt);
+        // Otherwise the loop would wait for this check for ever.
+        let step = catch_unwind(AssertUnwindSafe(|| self.step(&mut pending, interrupt)))
+            .unwrap_or_else(|_| Err(Error::corrupt(&pending.shard.path, "checking it failed")));
         if let Ok(step @ (Step::Advanced | Step::Later)) = &step {
             pending.retry_at = (*step == Step::Later).then(|| now + check::POLL);
             self.checks.change(|queue| queue.pending.insert(key, Some(pending)));

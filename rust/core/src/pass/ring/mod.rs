@@ -72,7 +72,7 @@ impl<T: CallerBuffer> Ring<T> {
             (Mutex::new(State::new(depth.min(chunks))), feed.chunks_per_probe());
         let shared =
             Arc::new(Shared { feed, cpus, state, work_arrived, work_finished, is_stopped });
-        let (running, ended) = mpsc::channel();
+        let (sender, ended) = mpsc::channel();
         let mut ring = Self {
             shared,
             depth,
@@ -83,6 +83,8 @@ impl<T: CallerBuffer> Ring<T> {
             over_budget: u64::MAX,
             stall: StallTimer::default(),
         };
+        // Declared after the ring, so that on an error it goes first: the ring waits for its end.
+        let running: Sender<_> = sender;
         let preloaders = (0..ring.shared.feed.preloaders(cpus))
             .map(|_| ring.spawn("shmstream-load", Shared::preload, running.clone()));
         let preloaders = preloaders.collect::<Result<_>>()?;
@@ -114,6 +116,12 @@ impl<T: CallerBuffer> Ring<T> {
 
     pub fn meter(&self) -> &Arc<Meter> {
         &self.shared.feed.meter
+    }
+
+    /// Says that the loop has been given the error of a [`Poll::Failed`]. Until then, a failed
+    /// check is left to the next pass.
+    pub fn note_raised(&self) {
+        self.shared.feed.note_raised();
     }
 
     /// Whether every chunk has been handed over.
@@ -179,10 +187,7 @@ impl<T: CallerBuffer> Ring<T> {
             }
             Some(slot) => {
                 let polled = match &slot {
-                    Slot::Ready(Err(error)) => {
-                        shared.feed.note_raised();
-                        Poll::Failed(error.clone())
-                    }
+                    Slot::Ready(Err(error)) => Poll::Failed(error.clone()),
                     _ => Poll::Pending,
                 };
                 state.slots.push_front(slot);
