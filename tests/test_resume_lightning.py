@@ -191,5 +191,5 @@ def test_progress_that_cannot_be_known_fails_only_a_resume(fit, plain):
         return StreamingDataLoader(Filtering(plain, shuffle=True), 8, num_workers=1)
 
     _, checkpoints = fit(make, "step", max_steps=2)
-    with pytest.raises(CheckpointError, match=r"holds no position.*StatefulDataLoader"):
+    with pytest.raises(CheckpointError, match=r"holds no position.*iter_is_one_to_one"):
         fit(make, resume=checkpoints[1], max_steps=4)
