@@ -315,3 +315,15 @@ def test_a_timeout_counts_without_workers_too(store, upload):
     store.meddle = lambda request, _: time.sleep(3 * request.is_shard_read)
     with pytest.raises(WorkerError, match="no batch in 200ms"):
         list(loader)
+
+
+def test_a_subclasss_private_names_are_its_own(plain):
+    class Private(StreamingDataset):
+        def __init__(self, path):
+            super().__init__(path)
+            self._transform = self._request = self._contents = self._consumer = negated
+
+        def __getitem__(self, at):
+            return self._transform(super().__getitem__(at))
+
+    assert numbers(StreamingDataLoader(Private(plain).subset([1, 2]), 2)) == [-1, -2]

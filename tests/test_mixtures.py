@@ -269,7 +269,7 @@ def test_combining_is_the_same_as_streams(sources):
         DataLoader(shuffled_mixture(sources, shuffle_seed=5), 9)
     )
     weighted = CombinedStreamingDataset(datasets, weights=WEIGHTS, iterate_over_all=False)
-    assert not weighted._runs_python_per_sample()
+    assert StreamingDataLoader(weighted, 9).stats()["native"]
     seen = ids(StreamingDataLoader(weighted, 9))
     assert counts(set(seen)) == counts(seen) == [400, 35, 35, 35]
     assert weighted[400]["id"] == 1000

@@ -90,7 +90,7 @@ class _Joined(StreamingDataset):
     """All the stored samples of the datasets' streams, each read as its own dataset would."""
 
     def __init__(self, datasets: list[StreamingDataset], settings: Settings) -> None:
-        contents = [dataset._contents() for dataset in datasets]
+        contents = [dataset._describe_contents() for dataset in datasets]
         selections = [each.selected for each in contents]
         self._parts = parts = _Parts([dataset._unwrapped() for dataset in datasets])
         first = selections[0].shards
@@ -122,7 +122,7 @@ class _Joined(StreamingDataset):
         ]
         streams = tuple(stream for each in contents for stream in each.streams)
         self.num_samples = parts.starts[-1]
-        self._hold(Contents(streams, selected, settings, contents[0].identity, limits))
+        self._set_contents(Contents(streams, selected, settings, contents[0].identity, limits))
 
     def get_item(self, sample_id: int, retry: int = 0) -> Any:
         if self._bad_samples is None and self._is_native():
@@ -147,14 +147,14 @@ class _Joined(StreamingDataset):
             if dataset._overrides("set_epoch"):
                 dataset.set_epoch(epoch)
 
-    def _refusal(self, consumer: Consumer, num_samples: int | None) -> dict[str, Any] | None:
+    def _refused_state(self, consumer: Consumer, num_samples: int | None) -> dict[str, Any] | None:
         for number, dataset in enumerate(self._parts.datasets):
             if dataset._overrides("state_dict") and dataset._overrides("load_state_dict"):
                 raise UsageError(
                     f"dataset {number} has a state of its own, which a mixture's would leave out: "
                     "use one such dataset with streams="
                 )
-        return super()._refusal(consumer, num_samples)
+        return super()._refused_state(consumer, num_samples)
 
     def _is_native(self) -> bool:
         """It is asked anew each time, because a part may be assigned a transform or images."""
@@ -170,18 +170,23 @@ class _Joined(StreamingDataset):
             _check_not_grouped(self._core.selected.shards)
         return super()._read(*arguments)
 
-    def _readers(self) -> list[Shards]:
-        return [shards for part in self._parts.datasets for shards in part._readers()]
+    def _shard_readers(self) -> list[Shards]:
+        return [shards for part in self._parts.datasets for shards in part._shard_readers()]
 
-    def _request(self) -> Request:
-        return functools.reduce(Request.joined, (part._request() for part in self._parts.datasets))
+    def _column_request(self) -> Request:
+        return functools.reduce(
+            Request.joined, (part._column_request() for part in self._parts.datasets)
+        )
 
     def _use_images(self, images: Any) -> None:
         raise ConfigError("a mixture has no images of its own: assign those of its datasets")
 
-    def _assigned(self) -> list[Any]:
+    def _assigned_values(self) -> list[Any]:
         parts = self._parts.datasets
-        return [*super()._assigned(), *(each for part in parts for each in part._assigned())]
+        return [
+            *super()._assigned_values(),
+            *(each for part in parts for each in part._assigned_values()),
+        ]
 
     @property
     def _has_images(self) -> bool:

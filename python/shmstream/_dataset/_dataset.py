@@ -6,23 +6,19 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shmstream import _native
 from shmstream._cluster import _slurm
-from shmstream._columns import _collate
-from shmstream._columns._column_options import Request
 from shmstream._columns._images import ImageChoice, as_tensors
 from shmstream._columns._ragged import Pack, Ragged
 from shmstream._columns._tokens import TokensLoader
 from shmstream._dataset import _iterators
-from shmstream._dataset._bad_samples import BadSamples, Limit, Replacing
+from shmstream._dataset._bad_samples import BadSamples, Limit
 from shmstream._dataset._opening import Contents, open_contents
-from shmstream._dataset._stored_counts import StoredCounts
+from shmstream._dataset._reading import Reading
 from shmstream._epochs import (
-    _beginning,
     _handover,  # noqa: F401 (it registers the hooks that tell workers about a pass)
     _seeking,
 )
@@ -30,24 +26,12 @@ from shmstream._epochs._core import Core
 from shmstream._integrations import _callers, _peers
 from shmstream._integrations._consumer import Consumer
 from shmstream._order import _checkpoint, _weights
-from shmstream._order._plan import Plan
-from shmstream._reader._shards import Shards
 from shmstream._reader._stream import Stream
 from shmstream._util import _arguments, _subclasses
 from shmstream._util._arguments import MAX_EPOCH, PathLike
 from shmstream.errors import ConfigError, EndlessError, NoLengthError, UsageError
 
-OVERRIDABLE = ("__iter__", "__getitem__", "get_item")
 _DECLARE = "If it yields one item for each sample, set iter_is_one_to_one = True in its class"
-
-
-class _Delivery(Protocol):
-    """How the loader gets batches into pinned memory, or onto a device."""
-
-    @property
-    def empty(self) -> Callable[[list[int], str], Any] | None: ...
-
-    def of(self, batches: Iterator[Any]) -> Iterator[Any]: ...
 
 
 class _Setting:
@@ -70,7 +54,7 @@ class _Setting:
             vars(dataset)[self._name] = value
 
 
-class StreamingDataset(StoredCounts, IterableDataset[Any]):
+class StreamingDataset(Reading, IterableDataset[Any]):
     """Stored samples as an `IterableDataset` that splits itself among ranks and workers.
 
     Subclasses may override `get_item` or `__getitem__`; every way of reading goes through them.
@@ -150,16 +134,10 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
     batching_method = _Setting()
     tail = _Setting()
 
-    # Set by a subclass whose `__iter__` yields one item for each sample, and holds none back.
-    iter_is_one_to_one = False
-
     streams: tuple[Stream, ...]
     num_samples: int
     transform: Any
 
-    # The argument. A subclass may apply the attribute `transform` by itself.
-    __given_transform: Any = None
-    _bad_samples: BadSamples | None
     _keeps_encoded = False
 
     def __init__(
@@ -231,15 +209,15 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
         force_override_state_dict: bool = False,
     ) -> None:
         given = _peers.own_arguments(locals(), KEYWORDS)
-        self.__given_transform = _peers.transform(transform)
+        self._given_transform = _peers.transform(transform)
         if transform is not None and not _subclasses.applies_transform(self):
-            vars(self)["transform"] = self.__given_transform
+            vars(self)["transform"] = self._given_transform
         for name in _peers.READ_BACK:
             if not hasattr(type(self), name):
                 vars(self).setdefault(name, given[name])
         vars(self)["_bad_samples"] = None
         needs = self._runs_users_code(), self._reads_by_id(), self._keeps_encoded
-        self._hold(open_contents(given, *needs))
+        self._set_contents(open_contents(given, *needs))
         vars(self)["num_samples"] = sum(self._core.selected.sizes)
         # Here, because such a job hangs before it reads any data.
         if mismatch := _slurm.gpu_mismatch():
@@ -314,7 +292,7 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. Without this, each pass is the next epoch."""
         _seeking.set_epoch(
-            self._core, _arguments.integer("epoch", epoch, 0, MAX_EPOCH), self._consumer()
+            self._core, _arguments.integer("epoch", epoch, 0, MAX_EPOCH), self._find_consumer()
         )
 
     def state_dict(
@@ -326,8 +304,8 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
             num_samples: What all ranks together have taken, if the caller counts that itself.
             from_beginning: Whether that count began with the epoch, and not with this pass.
         """
-        consumer = self._consumer()
-        if refusal := self._refusal(consumer, num_samples):
+        consumer = self._find_consumer()
+        if refusal := self._refused_state(consumer, num_samples):
             return refusal
         if num_samples is None:
             return _seeking.save(self._core, consumer)
@@ -336,7 +314,7 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Makes the next pass go on from that state, on any ranks, workers and batch size."""
-        _seeking.load(self._core, obj, self._consumer())
+        _seeking.load(self._core, obj, self._find_consumer())
 
     def skip(self, num_samples: int) -> Self:
         """Makes the next pass start this many samples later, of all ranks together. Reads none."""
@@ -363,7 +341,7 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
             raise NoLengthError(
                 f"the dataset overrides __iter__, so its length is not known. {_DECLARE}."
             )
-        order = self._core.order(self._consumer(), is_reading=False)
+        order = self._core.order(self._find_consumer(), is_reading=False)
         return order.layout.rank_len(order.start_of(0).length, order.layout.ranks.rank)
 
     def __bool__(self) -> bool:
@@ -392,7 +370,7 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
         return _iterators.by_ids(self._transformed, at, self.num_samples)
 
     def __iter__(self) -> Iterator[Any]:
-        consumer = self._consumer(is_reading=True)
+        consumer = self._find_consumer(is_reading=True)
         try:
             if self._core.settings.is_batched:
                 return self._batches(consumer, None, None, None)
@@ -403,11 +381,11 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
                 raise
             return _iterators.Failing(error)
 
-    def _consumer(self, is_reading: bool = False) -> Consumer:
+    def _find_consumer(self, is_reading: bool = False) -> Consumer:
         """For the public methods, whose callers cannot say who they are."""
         return _callers.find_consumer(self._core, is_reading)
 
-    def _hold(self, contents: Contents) -> None:
+    def _set_contents(self, contents: Contents) -> None:
         """Makes these the dataset's samples and order, from epoch 0."""
         vars(self).update(
             streams=contents.streams,
@@ -415,7 +393,7 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
             _bad_samples=BadSamples.allowing(contents.limits),
         )
 
-    def _contents(self) -> Contents:
+    def _describe_contents(self) -> Contents:
         core = self._core
         limits = self._bad_samples.limits if self._bad_samples else [Limit(0, 0)]
         return Contents(self.streams, core.selected, core.settings, core.identity, [*limits])
@@ -427,125 +405,22 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
     def _use_images(self, images: Any) -> None:
         self._core.selected = self._core.selected.with_images(images)
 
-    def _assigned(self) -> list[Any]:
+    def _assigned_values(self) -> list[Any]:
         """What can be assigned and is not sent to workers that are already running."""
         return [vars(self).get("transform"), self._core.selected]
-
-    @property
-    def _has_images(self) -> bool:
-        return bool(self._core.selected.shards.column_options.images)
-
-    def _transform(self) -> Any:
-        """The argument or the attribute, unless a subclass applies the attribute by itself."""
-        given, assigned = self.__given_transform, getattr(self, "transform", None)
-        if assigned is given:
-            return given
-        is_overridden = any(map(self._overrides, OVERRIDABLE))
-        if _subclasses.applies_transform(self):
-            is_own = given is not None or is_overridden or not callable(assigned)
-            return given if is_own else assigned
-        is_stored = "transform" in _subclasses.attributes_of(self).written
-        if is_stored and is_overridden and given is None:
-            raise ConfigError(
-                f"{type(self).__name__} keeps a transform that none of its methods applies: pass "
-                "it to super().__init__(transform=...), or give the attribute another name"
-            )
-        return _peers.transform(assigned)
 
     def _transformed(self, sample_id: int) -> Any:
         sample = self.get_item(sample_id)
         # With `pack`, the transform is one of rows.
-        if (
-            transform := self._transform()
-        ) is None or self._core.selected.shards.column_options.pack:
+        transform = self._find_transform()
+        if transform is None or self._core.selected.shards.column_options.pack:
             return sample
         return transform(sample)
 
     def _overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(StreamingDataset, name)
 
-    def _may_change_count(self) -> bool:
-        return self._overrides("__iter__") and not self.iter_is_one_to_one
-
-    def _reads_by_id(self) -> bool:
-        return bool(self._bad_samples) or any(map(self._overrides, ("__getitem__", "get_item")))
-
-    def _runs_users_code(self) -> bool:
-        return any(map(self._overrides, OVERRIDABLE)) or self._transform() is not None
-
-    def _runs_python_per_sample(self) -> bool:
-        return bool(self._bad_samples) or self._runs_users_code()
-
-    def _samples(self, consumer: Consumer) -> Iterator[Any]:
-        if not self._reads_by_id():
-            opened = self._read(_native.Reader.read_samples, consumer)
-            samples: Iterator[Any] = opened
-            for step in self._steps():
-                samples = _iterators.Mapped(step, samples, opened.last_id)
-            return samples
-        plans = []
-
-        def read_ids(reader: _native.Reader, plan: Plan) -> _native.Pass:
-            plans.append((reader, plan))
-            return reader.read_ids(plan)
-
-        fetch, ids = _iterators.fetcher(self.__getitem__), self._read(read_ids, consumer)
-        fetch = _iterators.keyed(fetch, ids.last_key) if self._has_images else fetch
-        if self._bad_samples is None:
-            return _iterators.Mapped(fetch, ids)
-        replacements, streams = _native.Replacements(*plans[0]), len(self._core.selected.sizes)
-        return Replacing(self._bad_samples, fetch, ids, replacements, streams)
-
-    def _steps(self) -> list[Callable[[Any], Any]]:
-        """What Python does to each sample that the core gives."""
-        shards = self._core.selected.shards
-        steps = [shards.restore_sample, self._transform()]
-        if (images := shards.column_options.images) and self._runs_users_code():
-            steps.insert(0, lambda sample: as_tensors(images, sample))
-        return [step for step in steps if step is not None]
-
-    def _batches(
-        self,
-        consumer: Consumer,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        depth: int | None,
-        delivery: _Delivery | None,
-    ) -> Iterator[Any]:
-        """This process's batches of the next pass, as the core puts them together.
-
-        A `delivery` is only for batches that no Python code touches.
-        """
-        drop_last = consumer.drop_last
-        if collate_fn is None and self._transform() is None:
-            empty = delivery.empty if delivery else None
-            opened = self._read(lambda r, p: r.read_batches(p, drop_last, depth, empty), consumer)
-            batches = delivery.of(opened) if delivery else opened
-            restore = self._core.selected.shards.restore_batch
-            return batches if restore is None else map(restore, batches)
-        lists, steps = self._read(_native.Reader.read_lists, consumer), self._steps()
-
-        def finish(samples: list[Any]) -> Any:
-            for step in steps:
-                for row, sample in enumerate(samples):
-                    try:
-                        samples[row] = step(sample)
-                    except Exception as error:
-                        _iterators.blame(error, lists.last_id(row))
-            return (collate_fn or self._collated)(samples)
-
-        return _iterators.Mapped(finish, lists)
-
-    def _collated(self, samples: Sequence[Any]) -> Any:
-        """`collate`, whatever a subclass has made of that name."""
-        return _collate.collate(samples, self._request(), self._runs_users_code)
-
-    def _readers(self) -> list[Shards]:
-        return [self._core.selected.shards]
-
-    def _request(self) -> Request:
-        return self._core.selected.shards.request
-
-    def _refusal(self, consumer: Consumer, num_samples: int | None) -> dict[str, Any] | None:
+    def _refused_state(self, consumer: Consumer, num_samples: int | None) -> dict[str, Any] | None:
         """If an `__iter__` hides the place, raises, or gives a state that raises when loaded."""
         if (active := self._core.current()) is None:
             return None
@@ -560,20 +435,6 @@ class StreamingDataset(StoredCounts, IterableDataset[Any]):
         if consumer.trainer.saves_unasked:
             return _checkpoint.encode_refusal(reason)
         raise UsageError(f"the place in this pass is not known, because {reason}")
-
-    def _read(
-        self, read: Callable[[_native.Reader, Plan], _native.Pass], consumer: Consumer
-    ) -> _native.Pass:
-        """Starts this process's part of the next pass."""
-        core = self._core
-        active = _beginning.begin(core, consumer)
-        opened = read(core.selected.shards.join(core.job()), active.plan(self._has_images))
-        opened.follow(active.tally, active.on_due)
-        if consumer.timeout:
-            opened.limit_wait(consumer.timeout)
-        active.meter = opened.meter
-        core.cursor.open[opened] = active
-        return opened
 
 
 # Each argument's default.

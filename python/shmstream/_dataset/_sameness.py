@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmstream._dataset._stored_counts import StoredCounts
+from shmstream._dataset._reading import Reading
 from shmstream._util import _references
 from shmstream.errors import ConfigError, ShmStreamError
 
@@ -93,7 +93,7 @@ def likeness(value: Any) -> str:
     return _Digest(None).of(value).hex()
 
 
-def stored_data(dataset: StoredCounts) -> list[Any]:
+def stored_data(dataset: Reading) -> list[Any]:
     """Plain data that differs if the dataset's files or its choice among them do."""
     source = dataset._core.selected
     shards = source.shards
@@ -167,7 +167,7 @@ class _Digest:
         """The values that it is made of. `name` is how code refers to it, if that is known."""
         if isinstance(value, _CODE):
             return self._code_parts(value, name)
-        if isinstance(value, StoredCounts):
+        if isinstance(value, Reading):
             if value._runs_python_per_sample() or value._core.selected.shards.column_options.images:
                 self._doubt("a dataset that transforms its samples")
             return stored_data(value)

@@ -22,9 +22,10 @@ class Computed:
 
 class StoredCounts:
     _core: Core
-    _runs_python_per_sample: Callable[[], bool]
-    # Its own reader, or those of a mixture's parts.
-    _readers: Callable[[], list[Shards]]
+
+    def _shard_readers(self) -> list[Shards]:
+        """Its own, or those of a mixture's parts."""
+        return [self._core.selected.shards]
 
     def __repr__(self) -> str:
         if not hasattr(self, "_core"):
@@ -90,7 +91,7 @@ class StoredCounts:
 def _schema(dataset: StoredCounts) -> dict[str, str]:
     """A column whose type differs between files has each of them."""
     types: dict[str, dict[str, None]] = {}
-    for shards in dataset._readers():
+    for shards in dataset._shard_readers():
         stored = [column for schema in shards.reader.schemas() for column in schema]
         if (chosen := shards.request.columns) is not None:
             stored = [column for name in chosen for column in stored if column[0] == name]

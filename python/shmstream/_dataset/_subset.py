@@ -89,7 +89,7 @@ class Subset(View):
     """Some of a dataset's samples, with the settings that the dataset has now."""
 
     def __init__(self, dataset: StreamingDataset, subset_steps: Sequence[SubsetStep]) -> None:
-        wide = dataset._contents()
+        wide = dataset._describe_contents()
         selected = wide.selected.subset(subset_steps)
         streams = zip(
             wide.settings.counts, selected.item_counts, wide.selected.item_counts, strict=True
@@ -102,5 +102,5 @@ class Subset(View):
             raise ConfigError(f"this part of the dataset's {dataset.num_samples} samples is empty")
         settings = dataclasses.replace(wide.settings, counts=counts)
         whole = copy.copy(dataset._unwrapped())
-        whole._hold(wide._replace(selected=selected, settings=settings))
+        whole._set_contents(wide._replace(selected=selected, settings=settings))
         super().__init__(whole)

@@ -63,7 +63,9 @@ class View(StreamingDataset):
     def state_dict(
         self, num_samples: int | None = None, from_beginning: bool = False
     ) -> dict[str, Any]:
-        if self._has_own("__iter__") and (refusal := self._refusal(self._consumer(), num_samples)):
+        if self._has_own("__iter__") and (
+            refusal := self._refused_state(self._find_consumer(), num_samples)
+        ):
             return refusal
         return state_of(self._whole, num_samples, from_beginning)
 
@@ -92,8 +94,8 @@ class View(StreamingDataset):
     def _has_images(self) -> bool:
         return self._whole._has_images
 
-    def _transform(self) -> Any:
-        return self._whole._transform()
+    def _find_transform(self) -> Any:
+        return self._whole._find_transform()
 
     def _transformed(self, sample_id: int) -> Any:
         return self._whole[self._core.selected.id_at(sample_id)]
@@ -107,8 +109,8 @@ class View(StreamingDataset):
     def _collated(self, samples: Sequence[Any]) -> Any:
         return self._whole._collated(samples)
 
-    def _readers(self) -> list[Shards]:
-        return self._whole._readers()
+    def _shard_readers(self) -> list[Shards]:
+        return self._whole._shard_readers()
 
-    def _assigned(self) -> list[Any]:
-        return self._whole._assigned()
+    def _assigned_values(self) -> list[Any]:
+        return self._whole._assigned_values()

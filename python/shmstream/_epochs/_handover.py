@@ -131,7 +131,7 @@ def _rounds(topic: int, tally: Tally, batch_size: int | None) -> int:
 
 
 def assigned(datasets: Iterable[Any]) -> list[Any]:
-    return [value for dataset in datasets for value in dataset._assigned()]
+    return [value for dataset in datasets for value in dataset._assigned_values()]
 
 
 def are_same(earlier: list[Any], later: list[Any]) -> bool:

@@ -2,19 +2,18 @@
 
 import copy
 import functools
-import itertools
 import multiprocessing
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader, default_collate, default_convert
 
 from shmstream._cluster import _cpus
 from shmstream._dataset import _iterators
-from shmstream._dataset._dataset import OVERRIDABLE, StreamingDataset, state_of
+from shmstream._dataset._dataset import StreamingDataset, state_of
 from shmstream._epochs import _handover, _seeking
 from shmstream._epochs._active_pass import ActivePass
 from shmstream._integrations import _callers, _lightning, _peers
@@ -23,6 +22,7 @@ from shmstream._integrations._consumer import Call, Consumer, Trainer
 from shmstream._loader._delivery import Delivery
 from shmstream._loader._failed_batches import Uncounted
 from shmstream._loader._pool import Batches, Pool
+from shmstream._loader._recipe import Recipe
 from shmstream._loader._stats import PassTimer, Stats
 from shmstream._loader._worker import Task
 from shmstream._order._weights import ENDLESS
@@ -210,12 +210,12 @@ class StreamingDataLoader(KeptLoader, DataLoader[Any]):
             trainer=_callers.find_trainer(self.dataset._core),
         )
 
-    def _recipe(self, consumer: Consumer) -> "_Recipe":
+    def _recipe(self, consumer: Consumer) -> Recipe:
         stock = default_convert if self.batch_size is None else default_collate
         is_own = self.collate_fn == self.dataset.collate and not self.dataset._overrides("collate")
         collate_fn = None if self.collate_fn is stock or is_own else self.collate_fn
         transform, generator = self.batch_transform, self.generator
-        return _Recipe(consumer, collate_fn, transform, self.prefetch_factor, generator)
+        return Recipe(consumer, collate_fn, transform, self.prefetch_factor, generator)
 
     def _start(
         self, consumer: Consumer, begun: list[ActivePass]
@@ -241,7 +241,7 @@ class StreamingDataLoader(KeptLoader, DataLoader[Any]):
         batches = _iterators.Mapped(transform, batches) if transform else batches
         return Uncounted(batches, begun), received
 
-    def _start_workers(self, recipe: "_Recipe") -> Batches:
+    def _start_workers(self, recipe: Recipe) -> Batches:
         # What belongs to this process stays here.
         recipe = recipe._replace(
             consumer=recipe.consumer._replace(timeout=0, trainer=Trainer()),
@@ -258,7 +258,7 @@ class StreamingDataLoader(KeptLoader, DataLoader[Any]):
             init,
             context,
             self.timeout,
-            *self.dataset._assigned(),
+            *self.dataset._assigned_values(),
         ]
         if pool is not None and not _handover.are_same(self._pool_was_given, given):
             pool.stop()
@@ -301,57 +301,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "device": _device,
     **dict.fromkeys(("batch_transform", "device_transform"), _function),
 }
-
-
-class _Recipe(NamedTuple):
-    """How a rank, or each of its workers, makes batches."""
-
-    consumer: Consumer
-    collate_fn: Callable[[Any], Any] | None
-    batch_transform: Callable[[Any], Any] | None
-    depth: int | None
-    generator: torch.Generator | None
-
-    @property
-    def why_not_native(self) -> str | None:
-        dataset = self.consumer.dataset
-        if self.consumer.batch_size is None and not dataset._core.settings.is_batched:
-            return "batch_size is None"
-        if self.collate_fn is not None:
-            return "the loader has a collate_fn"
-        if not dataset._runs_python_per_sample():
-            return None
-        if dataset._bad_samples:
-            return "max_bad_samples reads samples one by one"
-        overrides = filter(dataset._overrides, OVERRIDABLE)
-        return next(
-            (f"the dataset overrides {name}" for name in overrides), "the dataset has a transform"
-        )
-
-    def batches(self) -> Iterator[Any]:
-        batches = self._collated()
-        transform = self.batch_transform
-        return batches if transform is None else _iterators.Mapped(transform, batches)
-
-    def _collated(self) -> Iterator[Any]:
-        dataset: StreamingDataset = self.consumer.dataset
-        size, is_batched = self.consumer.batch_size, dataset._core.settings.is_batched
-        if self.why_not_native is None or (is_batched and not dataset._overrides("__iter__")):
-            return dataset._batches(self.consumer, self.collate_fn, self.depth, None)
-        if torch.utils.data.get_worker_info() is None:
-            # As DataLoader does, so that a random transform gives the same batches under both.
-            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-        if dataset._overrides("__iter__"):
-            items = Call(self.consumer).run(iter, dataset)
-        else:
-            items = dataset._samples(self.consumer)
-        lists = items if size is None else _iterators.chunked(items, size, self.consumer.drop_last)
-        if dataset._overrides("__iter__"):
-            # It may begin a pass of the dataset in any batch.
-            calls = (Call(self.consumer, number) for number in itertools.count())
-            lists = map(Call.run, calls, itertools.repeat(next), itertools.repeat(lists))
-        collate_fn = self.collate_fn or (default_convert if size is None else dataset._collated)
-        return _iterators.Mapped(collate_fn, lists)
 
 
 class _Sampler:

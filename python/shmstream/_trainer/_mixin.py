@@ -125,7 +125,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             )
         if _trl.is_trl(self):
             _trl.check_settings(args, dataset)
-        request = dataset._request()
+        request = dataset._column_request()
         # Lists that a transform makes need padding, which the trainer's own collator may do.
         is_native = request.ragged or request.for_all or not dataset._runs_users_code()
         if is_native and self.data_collator is self.__default_collator:
@@ -145,7 +145,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         )
 
     def __model_inputs(self, dataset: StreamingDataset) -> ModelInputs:
-        model, grouping = self.model, dataset._request().grouping
+        model, grouping = self.model, dataset._column_request().grouping
         parameters = inspect.signature(model.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         generates = hasattr(model, "can_generate") and model.can_generate()
@@ -177,7 +177,7 @@ def _positional_names(trainer: type) -> list[str]:
 
 
 def _check_packing(dataset: StreamingDataset, label_columns: list[str]) -> None:
-    shards, request = dataset._core.selected.shards, dataset._request()
+    shards, request = dataset._core.selected.shards, dataset._column_request()
     if request.grouping is not None and request.grouping.extra:
         raise ConfigError("a Transformers model shifts its own labels: omit next_token")
     unread = shards.varying_columns.intersection(label_columns) - request.ragged.keys()

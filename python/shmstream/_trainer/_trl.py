@@ -32,7 +32,7 @@ def restored(given: Any, prepared: Any) -> Any:
 
 def check_settings(args: Any, dataset: StreamingDataset) -> None:
     """Refuses those that only TRL's own preparation of a dataset would heed."""
-    request = dataset._request()
+    request = dataset._column_request()
     is_packed = request.grouping is not None and request.grouping.is_packed
     is_joined = is_packed or Concat() in (request.for_all, *request.ragged.values())
     for is_unheeded, setting, remedy in [
