@@ -207,6 +207,6 @@ def test_a_failure_in_a_fork_hook_is_raised_in_the_loop(plain, monkeypatch, fail
         raise OSError("too many open files")
 
     loader = DataLoader(StreamingDataset(plain, shuffle=True), 10, num_workers=2)
-    monkeypatch.setattr(f"shmstream.{failing}", fail)
+    monkeypatch.setattr(f"shmstream._epochs.{failing}", fail)
     with pytest.raises(UsageError, match=r"(?s)could not hand its pass.*too many open files"):
         list(loader)

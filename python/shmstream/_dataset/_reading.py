@@ -1,5 +1,6 @@
 """How a dataset turns the core's passes into samples and batches, through the user's code."""
 
+import abc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -10,9 +11,7 @@ from shmstream._columns._images import as_tensors
 from shmstream._dataset import _iterators
 from shmstream._dataset._bad_samples import BadSamples, Replacing
 from shmstream._dataset._stored_counts import StoredCounts
-from shmstream._epochs import (
-    _beginning,
-)
+from shmstream._epochs import _beginning
 from shmstream._integrations import _peers
 from shmstream._integrations._consumer import Consumer
 from shmstream._order._plan import Plan
@@ -41,11 +40,12 @@ class Reading(StoredCounts):
     _given_transform: Any = None
     _bad_samples: BadSamples | None
 
-    def __getitem__(self, at: Any) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def __getitem__(self, at: Any) -> Any: ...
 
+    @abc.abstractmethod
     def _overrides(self, name: str) -> bool:
-        raise NotImplementedError
+        """Whether a subclass has its own method of that name."""
 
     @property
     def _has_images(self) -> bool:
