@@ -4,10 +4,13 @@ PYTHON ?= python3
 UV := $(ENVS)/tools/bin/uv
 DEV := $(ENVS)/dev/bin
 
-.PHONY: demo test test-oldest test-conda soak bench gpu chart dist fixtures lint format
+.PHONY: demo quick test test-oldest test-conda soak bench gpu chart dist fixtures lint format
 
 demo: env-dev
 	$(DEV)/python examples/demo.py
+
+quick: env-dev
+	$(DEV)/python -m pytest -n 2 --timeout 300 --quick $(ARGS)
 
 test: env-dev
 	cargo test --locked --package shmstream-core

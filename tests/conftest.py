@@ -36,8 +36,31 @@ os.environ |= {
 
 _LAUNCHER_PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "NODE_RANK", "TORCHELASTIC_")
 _LAUNCHER_PREFIXES += ("SHMSTREAM_", "SLURM_", "OMPI_", "PMI", "MPI_", "PET_", "SM_")
+# They start their own launchers or servers.
+_SLOW_FILES = {"test_notebook", "test_ranks", "test_readme", "test_replacing_in_stores"}
+_SLOW_FILES |= {"test_slurm", "test_stores", "test_survival", "test_survival_memory"}
 _CLOUD_PREFIXES = ("AWS_", "S3_", "GOOGLE_", "GCS_", "AZURE_", "HF_TOKEN", "MOSAICML_")
 _CLOUD_PREFIXES += ("STORAGE_EMULATOR_", "GCE_METADATA_", "NO_GCE_CHECK", "IDENTITY_ENDPOINT")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out launchers and servers")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test is quick unless it starts another Python, which has to import torch, or a server."""
+
+    def is_quick(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        is_spawning = any(
+            word in str(value) for value in values for word in ("spawn", "forkserver")
+        )
+        starts_one = {"start", "serve"} & set(item.fixturenames)
+        return not (is_spawning or starts_one or item.path.stem in _SLOW_FILES)
+
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
 
 
 @pytest.fixture(autouse=True)

@@ -306,7 +306,7 @@ def test_cache_dir_counts_however_the_source_is_named(upload, tmp_path, cache_di
 
 
 def test_a_type_for_tokens_is_refused_where_the_files_state_theirs(plain):
-    with pytest.raises(ConfigError, match="dtype is for token files"):
+    with pytest.raises(ConfigError, match="is for token files only"):
         StreamingDataset(plain, item_loader=TokensLoader(2, dtype="uint16"))
 
 

@@ -76,7 +76,7 @@ def test_a_compressed_file_may_hold_no_lines(tmp_path, codec):
     assert numbers(tmp_path / "d") == [7]
 
 
-@pytest.mark.parametrize("content", [b"", gzip.compress(b"text")[:-3]])
+@pytest.mark.parametrize("content", [b"", gzip.compress(b"text", mtime=0)[:-3]])
 def test_a_compressed_member_that_cannot_be_read_raises(tmp_path, content):
     with pytest.raises(CorruptDataError, match=r"member 0\.txt\.gz"):
         StreamingDataset(tarred(tmp_path / "a.tar", [("0.txt.gz", content)]))[0]

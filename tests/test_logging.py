@@ -106,7 +106,12 @@ def test_stats_count_a_wait_that_is_still_going_on(plain, stalled_at):
 
 def test_stats_blame_a_stalled_download(store, upload):
     loader, go = StreamingDataLoader(StreamingDataset(upload()), 10), threading.Event()
-    store.meddle = lambda request, _: request.is_shard_read and "/15/" in request.path and go.wait()
+
+    def hold(request, _):
+        if request.is_shard_read and "/15/" in request.path:
+            go.wait()
+
+    store.meddle = hold
     (thread := threading.Thread(target=list, args=(loader,))).start()
     try:
         wait_until(lambda: (stats := loader.stats())["batches"] == 30 and stats["wait_share"] > 0.9)

@@ -262,7 +262,8 @@ def test_a_named_file_is_never_passed_over(tmp_path):
 
 
 def test_a_shard_that_fits_nowhere_is_refused_before_it_is_read(tmp_path):
-    content = bytearray(parquet(range(64)))
+    pq.write_table(pa.table({"id": range(64)}), tmp_path / "a.parquet")
+    content = (tmp_path / "a.parquet").read_bytes()
     # The row counts, as Thrift writes them, become 2^32 - 1.
     footer = content[-8 - int.from_bytes(content[-8:-4], "little") : -8]
     huge = footer.replace(b"\x16\x80\x01", b"\x16\xfe\xff\xff\xff\x1f")

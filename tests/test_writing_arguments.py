@@ -93,7 +93,7 @@ optimizer = functools.partial(optimize, fn=int, inputs=[1], output_dir="d")
         (writer, {"hashes": SECRET}, "not str"),
         (writer, {"compression": True}, "not bool"),
         (writer, {"retry": -1}, "^retry"),
-        (optimizer, {"fn": SECRET}, "not str"),
+        (optimizer, {"fn": SECRET}, "fn must be callable"),
         (optimizer, {"inputs": SECRET}, "not str"),
         (optimizer, {"output_dir": ("d", SECRET)}, "not tuple"),
         (optimizer, {"storage_options": {"key": SECRET}}, "storage_options is for a URL"),
@@ -102,7 +102,7 @@ optimizer = functools.partial(optimize, fn=int, inputs=[1], output_dir="d")
         (optimizer, {"item_loader": TokensLoader(8)}, "block_size"),
         (optimizer, {"version": "1"}, "goes with use_checkpoint"),
         (functools.partial(merge_index, [("a", SECRET)]), {"out": "d"}, "not tuple"),
-        (StreamingDataset.from_generator, {"fn": [SECRET], "name": "a"}, "not list"),
+        (StreamingDataset.from_generator, {"fn": [SECRET], "name": "a"}, "takes a function"),
     ],
 )
 def test_an_argument_that_cannot_take_effect(tmp_path, monkeypatch, call, options, message):

@@ -50,8 +50,6 @@ def convert(
         raise ConfigError(f"{out} holds the source: choose another directory")
     if dataset.shuffle_seed and not dataset.shuffle:
         raise ConfigError("--seed goes with --shuffle")
-    if shards.locations[0].files.dtype and shards.reader.format(0) != "tokens":
-        raise ConfigError("--dtype is for token files, and the source is not of those")
     MDSWriter._check_options(**options)
     shards.check_before_use()
     columns, extra = _columns(shards.reader.schemas(), shards.request.columns)

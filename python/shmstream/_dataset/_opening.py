@@ -70,7 +70,7 @@ def open_contents(
         keeps_encoded=keeps_encoded or not given["decode"],
     )
     if files.dtype and "tokens" not in map(shards.reader.format, range(len(streams))):
-        raise ConfigError("a TokensLoader's dtype is for token files: here, omit it or use dtypes=")
+        raise ConfigError("a TokensLoader's dtype, or --dtype, is for token files only: omit it")
     if not (runs_python or limit):
         shards.request.check_all_stored()
     lengths = []

@@ -1,5 +1,6 @@
 """The samples that a dataset draws on: its streams' shards, narrowed for a subset."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -91,31 +92,33 @@ class SelectedSamples:
 
     @functools.cached_property
     def fingerprints(self) -> list[Fingerprint]:
-        reader, grouping = self.shards.reader, self.shards.request.grouping
-        last = (
-            [SubsetStep(grouping.column, grouping[1 : 4 + grouping.drops_rest])] if grouping else []
-        )
-
-        def content(stream: int) -> str | None:
-            try:
-                return f"{reader.content_digest(stream):016x}"
-            except (StorageError, CorruptDataError):
-                return None
-
-        return [
-            Fingerprint(
-                samples=self.sizes[stream],
-                index=f"{reader.index_digest(stream):016x}",
-                content=content(stream),
-                subset=_digest(steps + last) if steps or last else None,
-            )
-            for stream, steps in enumerate(self.subset_steps)
-        ]
+        return [self._fingerprint(stream, reads_data=True) for stream in range(len(self.sizes))]
 
     def salts(self, seed: int) -> list[int]:
         """For each stream, a seed for augmentation that other data does not share."""
-        texts = (repr((seed, *each.values())).encode() for each in self.fingerprints)
+        texts = (repr((seed, *each.values())).encode() for each in self._quick_fingerprints)
         return [int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) for text in texts]
+
+    @functools.cached_property
+    def _quick_fingerprints(self) -> list[Fingerprint]:
+        """The first batch waits for these. An index with hashes tells its data apart by itself."""
+        streams, is_hashed = range(len(self.sizes)), self.shards.reader.is_hashed
+        return [self._fingerprint(stream, reads_data=not is_hashed(stream)) for stream in streams]
+
+    def _fingerprint(self, stream: int, reads_data: bool) -> Fingerprint:
+        reader, grouping, content = self.shards.reader, self.shards.request.grouping, None
+        steps = [*self.subset_steps[stream]]
+        if grouping:
+            steps.append(SubsetStep(grouping.column, grouping[1 : 4 + grouping.drops_rest]))
+        if reads_data:
+            with contextlib.suppress(StorageError, CorruptDataError):
+                content = f"{reader.content_digest(stream):016x}"
+        return Fingerprint(
+            samples=self.sizes[stream],
+            index=f"{reader.index_digest(stream):016x}",
+            content=content,
+            subset=_digest(steps) if steps else None,
+        )
 
     def with_images(self, images: Any) -> "SelectedSamples":
         column_options = self.shards.column_options.with_images(images)

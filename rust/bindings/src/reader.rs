@@ -105,6 +105,12 @@ impl Reader {
         (file.name, part.map_or(file.bytes, |part| part.stored_bytes), file.hash.is_some())
     }
 
+    /// Whether the stream's index has hashes, going by its first shard.
+    fn is_hashed(&self, stream: usize) -> bool {
+        let listing = &self.dataset.catalog.streams[stream].listing;
+        listing.shard_count() > 0 && listing.shard(0).stored().hash.is_some()
+    }
+
     /// The files that a shard may be read from, the uncompressed one first.
     fn shard_files(&self, stream: usize, shard: usize) -> Vec<&str> {
         let listing = &self.dataset.catalog.streams[stream].listing;
