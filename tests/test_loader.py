@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import random
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -21,14 +22,18 @@ def test_no_python_runs_per_sample_whatever_num_workers_says(packed):
     def python_calls(batch_size):
         batches = iter(StreamingDataLoader(StreamingDataset(packed), batch_size, num_workers=2))
         next(batches), next(batches)
-        calls = []
-        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+        # What earlier tests left would otherwise run Python here: finalizers, and torch's handler
+        # for the end of a worker.
+        gc.collect()
+        handler, calls = signal.signal(signal.SIGCHLD, signal.SIG_DFL), []
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
         batch = next(batches)
         sys.setprofile(None)
+        signal.signal(signal.SIGCHLD, handler)
         assert batch["id"].tolist() == list(range(2 * batch_size, 3 * batch_size))
-        return len(calls)
+        return [code.co_qualname for code in calls]
 
-    assert python_calls(1000) == python_calls(1) == 1
+    assert python_calls(1000) == python_calls(1) == ["_Pass.__next__"]
 
 
 def test_kept_batches_never_change(packed):
