@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::json::BYTE_ORDER_MARK;
 use super::json_values::{Fault, ObjectWriter, Sorts, each_field};
@@ -31,6 +32,7 @@ struct Survey {
     keys: Vec<(String, Sorts)>,
     /// The first, with its line from 0.
     flaw: Option<(u64, Flaw)>,
+    digest: u64,
 }
 
 impl Format for JsonLines {
@@ -104,6 +106,7 @@ impl Unindexed for JsonLines {
                 let problem = format_args!("line {}: {flaw}", whole.first + line + 1);
                 return Err(Error::corrupt(&file.path, problem));
             }
+            listing.note_surveyed(survey.digest);
             let size = survey.span.end - survey.span.start;
             let span = Compression::of_name(&file.name)?.map_or(survey.span, |_| 0..*bytes);
             let part = Part { stored_bytes: span.end - span.start, span, ..whole.clone() };
@@ -168,6 +171,7 @@ fn survey(Piece { file, start, bytes }: &Piece, interrupt: Interrupt) -> Result<
             if line.is_empty() {
                 return Ok(());
             }
+            found.digest = xxh3_64_with_seed(line, found.digest);
             let too_long = || refusal(&file.path, "it has more than 2^32 lines: split it");
             found.samples = found.samples.checked_add(1).ok_or_else(too_long)?;
             let place = |key: &str| keys.borrow_mut().place_of(key);

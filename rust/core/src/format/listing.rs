@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::{Component, Path};
 
-use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed, xxh3_128};
 
 use super::Format;
 use crate::error::Flaw;
@@ -99,6 +99,7 @@ pub struct Listing {
     pub needs_decoding: bool,
     pub lacks_hashes: bool,
     digest: Xxh3,
+    survey_digest: Option<u64>,
 }
 
 struct Packed {
@@ -132,6 +133,7 @@ impl Listing {
             needs_decoding: false,
             lacks_hashes: false,
             digest: Xxh3::new(),
+            survey_digest: None,
         }
     }
 
@@ -236,6 +238,31 @@ impl Listing {
     /// The same for the same data, whatever its files are called. Checkpoints store it.
     pub fn digest(&self) -> u64 {
         self.digest.digest()
+    }
+
+    /// Adds the hash of what the survey of the next piece has read.
+    pub(super) fn note_surveyed(&mut self, digest: u64) {
+        let before = self.survey_digest.unwrap_or(0);
+        self.survey_digest = Some(xxh3_64_with_seed(&digest.to_le_bytes(), before));
+    }
+
+    /// A hash of what the surveys have read, wherever the files lie and whatever they are called:
+    /// JSON Lines and compressed tar files whole, the names and sizes in plain tar files, and
+    /// Parquet's footers. `None` for the other formats.
+    pub fn survey_digest(&self) -> Option<u64> {
+        self.survey_digest
+    }
+
+    /// About the smallest piece of a shard, in decoded bytes, that can be read alone and still be
+    /// checked as well as the whole. The order depends on it, so where the data lies plays no part.
+    pub fn grain_bytes(&self) -> u64 {
+        let grain_bytes = |number| {
+            let info = self.shard(number);
+            let grains = if self.format.has_file_per_sample() { info.samples } else { 1 };
+            info.raw.bytes.div_ceil(grains.into())
+        };
+        let total = (0..self.shard_count()).map(grain_bytes).fold(0, u64::saturating_add);
+        total.div_ceil(self.shard_count().max(1) as u64).max(1)
     }
 
     pub fn shard_count(&self) -> usize {

@@ -14,6 +14,7 @@ use parquet::arrow::{
 use parquet::basic::Type;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader, RowGroupMetaData};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::survey::Piece;
 use super::{Format, Listing, Opening, Part, SHARD_BYTES, Task, Unindexed, arrow, refusal};
@@ -37,6 +38,7 @@ pub struct Parquet;
 struct Survey {
     schema: Schema,
     cuts: Vec<Cut>,
+    digest: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -62,7 +64,7 @@ impl Format for Parquet {
 
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
         let Task { file, part, info, interrupt, .. } = *task;
-        let metadata = metadata(file, interrupt)?;
+        let metadata = parse_footer(file, &read_footer(file, interrupt)?)?;
         let features = arrow::features(metadata.schema());
         let fields = metadata.schema().fields().iter().enumerate();
         let chosen = fields.filter(|(_, field)| task.column(field.name()).is_some());
@@ -102,7 +104,8 @@ impl Unindexed for Parquet {
             files.into_iter().map(|f| f.file(&opening.source).into()).collect();
         let surveys = opening.survey(self.name(), &pieces, interrupt, survey)?;
         let mut listing = Listing::new(&Self);
-        for (Piece { file, .. }, Survey { schema, cuts }) in pieces.iter().zip(surveys) {
+        for (Piece { file, .. }, Survey { schema, cuts, digest }) in pieces.iter().zip(surveys) {
+            listing.note_surveyed(digest);
             let mut whole = listing.note([(&*file.name, &file.version)], opening.nonce);
             for Cut { row_groups, rows, stored_bytes, bytes } in
                 cuts.into_iter().filter(|c| c.rows > 0)
@@ -118,7 +121,8 @@ impl Unindexed for Parquet {
 }
 
 fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
-    let metadata = metadata(file, interrupt)?;
+    let footer = read_footer(file, interrupt)?;
+    let metadata = parse_footer(file, &footer)?;
     let (schema, mut cuts) = (arrow::describe(metadata.schema(), true), Vec::<Cut>::new());
     let names: std::collections::BTreeSet<_> = schema.iter().map(|column| &column.name).collect();
     if names.len() < schema.len() {
@@ -144,7 +148,7 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
         cut.bytes += group.columns().iter().map(|column| size(decoded_bytes(column))).sum::<u64>()
             + records::overhead(rows.into(), schema.len());
     }
-    Ok(Survey { schema, cuts })
+    Ok(Survey { schema, cuts, digest: xxh3_64(&footer) })
 }
 
 /// Each column has a value or a null for every row, and nothing if there are no rows.
@@ -166,10 +170,12 @@ fn decoded_bytes(column: &ColumnChunkMetaData) -> i64 {
     column.uncompressed_size().max(text).max(column.num_values().saturating_mul(width))
 }
 
-fn metadata(file: &SourceFile, interrupt: Interrupt) -> Result<ArrowReaderMetadata> {
-    let failed = |cause: &dyn std::fmt::Display| {
-        Error::corrupt(&file.path, format_args!("it is not a whole Parquet file ({cause})"))
-    };
+fn not_parquet(file: &SourceFile, cause: impl std::fmt::Display) -> Error {
+    Error::corrupt(&file.path, format_args!("it is not a whole Parquet file ({cause})"))
+}
+
+fn read_footer(file: &SourceFile, interrupt: Interrupt) -> Result<Vec<u8>> {
+    let failed = |cause| not_parquet(file, cause);
     let size = file.version.bytes;
     let tail = file.read_range(size.saturating_sub(TAIL_BYTES)..size, interrupt)?;
     let (tail, len) = match tail.split_last_chunk() {
@@ -179,26 +185,29 @@ fn metadata(file: &SourceFile, interrupt: Interrupt) -> Result<ArrowReaderMetada
         Some((_, [.., b'P', b'A', b'R', b'E'])) => {
             return Err(refusal(&file.path, "it is encrypted"));
         }
-        _ => return Err(failed(&"it does not end as one")),
+        _ => return Err(failed("it does not end as one")),
     };
-    let start = (size - 8).checked_sub(len.into()).ok_or_else(|| failed(&"its footer is cut"))?;
+    let start = (size - 8).checked_sub(len.into()).ok_or_else(|| failed("its footer is cut"))?;
     if len > MAX_FOOTER_BYTES {
-        return Err(failed(&"its footer is above the limit of 512 MiB"));
+        return Err(failed("its footer is above the limit of 512 MiB"));
     }
     check_room(len.into(), file.path.display())?;
-    let footer = match tail.len().checked_sub(len as usize) {
-        Some(start) => tail[start..].to_vec(),
-        None => file.read_range(start..size - 8, interrupt)?,
-    };
+    match tail.len().checked_sub(len as usize) {
+        Some(start) => Ok(tail[start..].to_vec()),
+        None => file.read_range(start..size - 8, interrupt),
+    }
+}
+
+fn parse_footer(file: &SourceFile, footer: &[u8]) -> Result<ArrowReaderMetadata> {
     // A list takes two levels.
-    if thrift::nesting(&footer).ok_or_else(|| failed(&"its footer is malformed"))?
+    if thrift::nesting(footer).ok_or_else(|| not_parquet(file, "its footer is malformed"))?
         > 2 * MAX_DEPTH + 1
     {
         return Err(refusal(&file.path, too_deep()));
     }
-    ParquetMetaDataReader::decode_metadata(&footer)
+    ParquetMetaDataReader::decode_metadata(footer)
         .and_then(|found| ArrowReaderMetadata::try_new(found.into(), ArrowReaderOptions::new()))
-        .map_err(|cause| failed(&cause))
+        .map_err(|cause| not_parquet(file, cause))
 }
 
 /// The chosen columns, with the types that the survey found.

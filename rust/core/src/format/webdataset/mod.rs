@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
 
 use self::members::{Member, check_end, each_member, not_a_tar};
 use super::json::BYTE_ORDER_MARK;
@@ -33,6 +34,7 @@ pub struct WebDataset;
 struct Survey {
     fields: Vec<String>,
     cuts: Vec<Cut>,
+    digest: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -137,7 +139,8 @@ impl Unindexed for WebDataset {
         }
         let mut listing = Listing::new(&Self);
         let number = listing.schema_number(&schema, Layout::Records);
-        for (Piece { file, .. }, Survey { cuts, .. }) in pieces.iter().zip(surveys) {
+        for (Piece { file, .. }, Survey { cuts, digest, .. }) in pieces.iter().zip(surveys) {
+            listing.note_surveyed(digest);
             let mut whole = listing.note([(&*file.name, &file.version)], opening.nonce);
             let ends = cuts.iter().skip(1).map(|cut| cut.start).chain([file.version.bytes]);
             for (&Cut { start, samples, bytes }, end) in cuts.iter().zip(ends) {
@@ -230,16 +233,27 @@ fn unpacked<'a>(
 }
 
 fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
-    let mut found = Survey::default();
+    let (mut found, mut hasher, mut buffer) = (Survey::default(), Xxh3::new(), [0; BUFFER_BYTES]);
     let mut note = |is_compressed: bool, member: Member| {
         Error::check(interrupt)?;
-        let Survey { fields, cuts } = &mut found;
+        let Survey { fields, cuts, .. } = &mut found;
         if member.field.len() > MAX_FIELD_BYTES {
             let problem =
                 format_args!("a member's ending is above the limit of {MAX_FIELD_BYTES} bytes");
             return Err(refusal(&file.path, problem));
         } else if !fields.iter().any(|field| field == member.field) {
             fields.push(member.field.into());
+        }
+        for text in [member.key, ".", member.field, "\0"] {
+            hasher.update(text.as_bytes());
+        }
+        hasher.update(&member.bytes.to_le_bytes());
+        // The content of a plain file is passed over wherever the file can seek.
+        if is_compressed {
+            let failed = |cause| not_a_tar(file, cause);
+            while let len @ 1.. = member.content.read(&mut buffer).map_err(failed)? {
+                hasher.update(&buffer[..len]);
+            }
         }
         // A compressed file can be read only from its start.
         let is_full = |cut: &Cut| !is_compressed && member.start - cut.start >= SHARD_BYTES;
@@ -266,5 +280,5 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
                 each_member(file, &mut content, 0, |member| note(is_compressed, member))
             }
         })?;
-    check_end(file, zeros).map(|()| found)
+    check_end(file, zeros).map(|()| Survey { digest: hasher.digest(), ..found })
 }
