@@ -234,6 +234,7 @@ class ShardBuilder:
         size_limit: int | None,
         compression: str | None,
         hashes: Sequence[str],
+        adds_checksums: bool,
         stored: ShardBuilder | None,
     ) -> Self: ...
     @property

@@ -39,7 +39,8 @@ class MDSWriter:
         columns: Each column's name and encoding, such as `{"id": "int", "x": "ndarray:int32"}`.
         out: An empty or missing directory, a URL, or a pair of both.
         compression: "br", "bz2", "gz", "snappy" or "zstd", with a level as in "zstd:7".
-        hashes: The hashes to record for each shard. By default, "xxh3_64".
+        hashes: The hashes to record for each shard. By default "xxh3_64", and without
+            compression also a checksum for each sample.
         size_limit: The most bytes in a shard before compression, as a number or as "64mb".
         exist_ok: Whether `out` may hold files. A dataset there stays whole until the new one is
             complete, and is then deleted. Nothing else is.
@@ -69,6 +70,7 @@ class MDSWriter:
     ) -> None:
         if not (columns and isinstance(columns, Mapping) and _are_strings(*columns.items())):
             raise ConfigError("columns must be a dict of at least one name and its encoding")
+        self._adds_checksums = hashes is None and not _compression(compression)
         hashes = _DEFAULT_HASHES if hashes is None else hashes
         if not _are_strings(hashes):
             raise ConfigError(f"hashes must be a list of names, not {type(hashes).__name__}")
@@ -165,7 +167,8 @@ class MDSWriter:
     @staticmethod
     def _check_options(compression: str | None, size_limit: int | str | None) -> None:
         """For a caller that has work to do before it makes its writers."""
-        _native.ShardBuilder([], b"", _size_limit(size_limit), _compression(compression), [], None)
+        limit, method = _size_limit(size_limit), _compression(compression)
+        _native.ShardBuilder([], b"", limit, method, [], False, None)
 
     def _blame(self, column: str, cause: Exception) -> SampleError:
         problem = "it is missing" if isinstance(cause, KeyError) else cause
@@ -221,6 +224,7 @@ class MDSWriter:
             config["size_limit"],
             config["compression"],
             config["hashes"],
+            self._adds_checksums,
             self._stored.pop() if self._stored else None,
         )
 

@@ -48,6 +48,7 @@ impl ShardBuilder {
         size_limit: Option<usize>,
         compression: Option<&str>,
         hashes: Vec<String>,
+        adds_checksums: bool,
         stored: Option<PyRefMut<Self>>,
     ) -> PyResult<Self> {
         let schema = columns
@@ -58,7 +59,13 @@ impl ShardBuilder {
         Ok(Self {
             columns: columns.into_iter().map(|(name, _, encode)| (name.unbind(), encode)).collect(),
             spare: Vec::new(),
-            builder: Some(mds::ShardBuilder::new(schema, config.into(), size_limit, spare)),
+            builder: Some(mds::ShardBuilder::new(
+                schema,
+                config.into(),
+                size_limit,
+                adds_checksums,
+                spare,
+            )),
             compression: compression.map(str::parse).transpose().or_raise()?,
             hashes: hashes.iter().map(|name| name.parse()).collect::<Result<_>>().or_raise()?,
         })

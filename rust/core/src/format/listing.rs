@@ -10,6 +10,7 @@ use crate::error::Flaw;
 use crate::io::compression::Compression;
 use crate::io::hash::Algorithm;
 use crate::layout::Layout;
+use crate::layout::checksums::Seed;
 use crate::layout::schema::Schema;
 use crate::source::{FileInfo, Version};
 
@@ -25,6 +26,8 @@ pub struct ShardInfo<'a> {
     pub compressed: Option<(Compression, FileInfo<'a>)>,
     /// With one, `raw.bytes` is not the file's size, and is an estimate unless it is a slice.
     pub part: Option<&'a Part>,
+    /// Present if its samples have checksums that may stand in for the file's hash.
+    pub checksum_seed: Option<Seed>,
 }
 
 /// How a shard is made that is not simply a file's content.
@@ -50,6 +53,11 @@ impl Part {
 }
 
 impl<'a> ShardInfo<'a> {
+    /// A whole file that is not compressed.
+    pub(super) fn plain(raw: FileInfo<'a>, schema: u32, samples: u32) -> Self {
+        Self { samples, schema, raw, compressed: None, part: None, checksum_seed: None }
+    }
+
     /// The file that the writer stored.
     pub fn stored(&self) -> FileInfo<'a> {
         self.compressed.map_or(self.raw, |(_, file)| file)
@@ -106,6 +114,7 @@ struct Packed {
     samples: u32,
     schema: u32,
     compression: Option<Compression>,
+    checksum_seed: Option<Seed>,
     /// The rest is for the raw file and then the compressed one.
     bytes: [u64; 2],
     algorithms: [Option<Algorithm>; 2],
@@ -199,7 +208,7 @@ impl Listing {
     ) {
         if samples > 0 {
             let raw = FileInfo { name, bytes, hash: None };
-            self.push(ShardInfo { samples, schema, raw, compressed: None, part: Some(&part) });
+            self.push(ShardInfo { part: Some(&part), ..ShardInfo::plain(raw, schema, samples) });
         }
     }
 
@@ -218,6 +227,7 @@ impl Listing {
             samples: shard.samples,
             schema: shard.schema,
             compression: shard.compressed.map(|(compression, _)| compression),
+            checksum_seed: shard.checksum_seed,
             bytes: files.map(|file| file.bytes),
             algorithms: files.map(|file| file.hash.map(|(algorithm, _)| algorithm)),
             text_ends: files.map(|f| [f.name, f.hash.map_or("", |(_, hex)| hex)].map(&mut append)),
@@ -274,7 +284,7 @@ impl Listing {
     }
 
     pub fn shard(&self, number: usize) -> ShardInfo<'_> {
-        let Packed { samples, schema, compression, bytes, algorithms, text_ends } =
+        let Packed { samples, schema, compression, checksum_seed, bytes, algorithms, text_ends } =
             self.shards[number];
         let mut start =
             number.checked_sub(1).map_or(0, |before| self.shards[before].text_ends[1][1]);
@@ -285,7 +295,7 @@ impl Listing {
         });
         let compressed = compression.map(|kind| (kind, compressed));
         let part = self.parts.get(number).and_then(Option::as_ref);
-        ShardInfo { samples, schema, raw, compressed, part }
+        ShardInfo { samples, schema, raw, compressed, part, checksum_seed }
     }
 }
 

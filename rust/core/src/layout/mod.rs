@@ -1,5 +1,6 @@
 //! Where the values are in a shard that is ready to read. Nothing here copies one.
 
+pub mod checksums;
 pub mod header;
 pub(crate) mod records;
 pub mod schema;
@@ -55,6 +56,15 @@ impl Layout {
             return Err(format!("its samples end at byte {end}, but it has {size} bytes"));
         }
         Ok(())
+    }
+
+    /// All the bytes that [`Layout::record`] reads to find samples.
+    pub fn table(self, shard: &Bytes, samples: u32) -> Range<usize> {
+        match self {
+            Self::Mds | Self::Chunk => 0..table_bytes(samples),
+            Self::Records => records::end_at(shard, samples, 0)..shard.size(),
+            Self::Rows => 0..0,
+        }
     }
 
     /// Asks the CPU to fetch what [`Layout::record`] will read.

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::subset::{Subset, find_record};
+use super::subset::{self, Subset, find_record};
 use crate::catalog::Catalog;
 use crate::error::{Error, Flaw, Result};
 use crate::layout::Layout;
+use crate::layout::checksums::{self, Seed};
 use crate::shards::in_place::InPlace;
 use crate::source::SourceFile;
 use crate::sys::mapping::{Bytes, install_sigbus_handler};
@@ -26,6 +27,8 @@ pub struct Shard {
     /// Present if the residence is [`Residence::Source`].
     pub in_place: Option<InPlace>,
     samples: u32,
+    /// `None` for an extract, which was checked when it was made.
+    checksum_seed: Option<Seed>,
     /// For an extract, how many samples it keeps and their [`Subset::id`].
     extract: Option<(usize, u128)>,
 }
@@ -69,6 +72,7 @@ impl Shard {
             residence,
             in_place: None,
             samples,
+            checksum_seed: info.checksum_seed.filter(|_| extract.is_none()),
             extract,
         })
     }
@@ -109,6 +113,27 @@ impl Shard {
             install_sigbus_handler();
             !self.bytes.is_intact()
         }
+    }
+
+    /// Whether [`Shard::check_sample`] can stand in for a check of the whole file's hash.
+    pub fn has_sample_checksums(&self) -> bool {
+        self.checksum_seed.is_some()
+    }
+
+    /// Checks a sample and its offsets against its checksum. Without one, it passes.
+    pub fn check_sample(&self, index: u32) -> std::result::Result<(), Flaw> {
+        let Some(seed) = self.checksum_seed else { return Ok(()) };
+        seed.check_in(&self.bytes, self.samples, index, self.record(index)?)
+    }
+
+    /// The bytes that are read to find and check samples, apart from the samples themselves.
+    pub fn tables(&self) -> Range<usize> {
+        let Range { start, end } = match (self.extract, self.checksum_seed) {
+            (Some((count, _)), _) => subset::table(&self.bytes, count),
+            (None, Some(_)) => 0..checksums::place(self.samples, self.samples).start as usize,
+            (None, None) => self.layout.table(&self.bytes, self.samples),
+        };
+        start..end.min(self.bytes.size())
     }
 
     /// Asks the CPU to fetch what [`Shard::record`] will read.

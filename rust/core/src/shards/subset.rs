@@ -42,6 +42,11 @@ impl Subset {
     }
 }
 
+/// Where the table is in an extract of `count` samples.
+pub(super) fn table(extract: &Bytes, count: usize) -> Range<usize> {
+    extract.size().saturating_sub(count * ROW_BYTES)..extract.size()
+}
+
 /// Where sample `index` is in an extract of `count` samples. `None` if it is absent or damaged.
 pub(super) fn find_record(extract: &Bytes, count: usize, index: u32) -> Option<Range<usize>> {
     let table = extract.size().checked_sub(count * ROW_BYTES)?;

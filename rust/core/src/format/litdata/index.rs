@@ -139,7 +139,7 @@ impl Index {
             } else {
                 let bytes = bytes + u64::from(lacks_table) * table_bytes(samples) as u64;
                 let raw = FileInfo { name, bytes, hash: None };
-                listing.push(ShardInfo { samples, schema, raw, compressed: None, part: None });
+                listing.push(ShardInfo::plain(raw, schema, samples));
             }
         }
         Ok(listing)

@@ -14,6 +14,7 @@ use crate::format::json::{JsonReader, without_position};
 use crate::format::listing::check_inside;
 use crate::format::{Listing, Part, ShardInfo};
 use crate::io::hash::Algorithm;
+use crate::layout::checksums::{SEED_NAME, Seed};
 use crate::layout::schema::{Kind, Schema};
 use crate::layout::{Layout, table_bytes};
 use crate::source::FileInfo;
@@ -259,7 +260,14 @@ impl Entry<'_> {
                 }
                 _ => None,
             };
-        Ok(ShardInfo { samples, schema, raw: self.raw_data.file(hash)?, compressed, part: None })
+        // A user who names a hash asks for that one to be checked.
+        let uses_checksums = self.format == "mds" && compressed.is_none() && hash.is_none();
+        let seed = self.raw_data.hashes.get(SEED_NAME).filter(|_| uses_checksums);
+        let malformed = || format!("its {SEED_NAME} is not 16 hexadecimal digits");
+        let checksum_seed =
+            seed.map(|hex| Seed::from_hex(hex).ok_or_else(malformed)).transpose()?;
+        let raw = self.raw_data.file(hash)?;
+        Ok(ShardInfo { samples, schema, raw, compressed, part: None, checksum_seed })
     }
 }
 

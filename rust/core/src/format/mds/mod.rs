@@ -1,4 +1,5 @@
 //! MosaicML's formats. An MDS shard is `u32 n | u32 offsets[n + 1] | config JSON | samples`.
+//! shmstream's writer may put [checksums](crate::layout::checksums) before the config.
 
 mod encoding;
 mod index;

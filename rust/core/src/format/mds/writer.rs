@@ -4,7 +4,7 @@ use crate::error::Flaw;
 use crate::io::compression::Compression;
 use crate::io::hash::Algorithm;
 use crate::layout::schema::Schema;
-use crate::layout::{WORD, table_bytes};
+use crate::layout::{WORD, checksums, table_bytes};
 
 const MAX_SHARD_BYTES: usize = u32::MAX as usize;
 
@@ -26,6 +26,7 @@ pub struct ShardBuilder {
     schema: Schema,
     config: Vec<u8>,
     size_limit: usize,
+    adds_checksums: bool,
     samples: Vec<u8>,
     ends: Vec<u32>,
 }
@@ -36,11 +37,12 @@ impl ShardBuilder {
         schema: Schema,
         config: Vec<u8>,
         size_limit: Option<usize>,
+        adds_checksums: bool,
         mut samples: Vec<u8>,
     ) -> Self {
         let size_limit = size_limit.unwrap_or(MAX_SHARD_BYTES).min(MAX_SHARD_BYTES);
         samples.clear();
-        Self { schema, config, size_limit, samples, ends: Vec::new() }
+        Self { schema, config, size_limit, adds_checksums, samples, ends: Vec::new() }
     }
 
     pub fn schema(&self) -> &Schema {
@@ -53,7 +55,7 @@ impl ShardBuilder {
 
     /// Before compression.
     pub fn bytes(&self) -> usize {
-        self.start() + self.samples.len()
+        self.bytes_with(self.samples(), self.samples.len())
     }
 
     /// Adds a sample of one value per column, each in two pieces, or returns `false` if the shard
@@ -73,10 +75,11 @@ impl ShardBuilder {
                 None => bytes += WORD + found,
             }
         }
-        if table_bytes(1) + self.config.len() + bytes > MAX_SHARD_BYTES {
+        if self.bytes_with(1, bytes) > MAX_SHARD_BYTES {
             return Err(format!("it has {bytes} bytes, and an MDS shard is below 4 GiB"));
         }
-        if self.samples() > 0 && self.bytes() + WORD + bytes > self.size_limit {
+        let grown = self.bytes_with(self.samples() + 1, self.samples.len() + bytes);
+        if self.samples() > 0 && grown > self.size_limit {
             return Ok(false);
         }
         for (column, len) in self.schema.iter().zip(lens) {
@@ -94,10 +97,16 @@ impl ShardBuilder {
         compression: Option<Compression>,
         hashes: &[Algorithm],
     ) -> std::io::Result<Finished> {
-        let start = self.start() as u32;
+        let start = (self.bytes() - self.samples.len()) as u32;
         let words = [self.ends.len() as u32, start].into_iter();
         let words = words.chain(self.ends.iter().map(|end| start + end));
-        let mut head: Vec<u8> = words.flat_map(u32::to_le_bytes).chain(self.config).collect();
+        let mut head: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
+        let seed = (self.checksum_bytes(self.samples(), self.samples.len()) > 0).then(|| {
+            let bounds = [0].iter().chain(&self.ends).zip(&self.ends);
+            let records = bounds.map(|(&start, &end)| &self.samples[start as usize..end as usize]);
+            checksums::write(records, &mut head)
+        });
+        head.extend(self.config);
         let mut samples = self.samples;
 
         let record = |pieces: &[&[u8]]| {
@@ -109,7 +118,8 @@ impl ShardBuilder {
             let bytes = pieces.iter().map(|piece| piece.len()).sum();
             FileRecord { bytes, hashes: hashes.iter().map(hash).collect() }
         };
-        let (raw, mut compressed) = (record(&[&head, &samples]), None);
+        let (mut raw, mut compressed) = (record(&[&head, &samples]), None);
+        raw.hashes.extend(seed.map(|seed| (checksums::SEED_NAME, seed.to_hex())));
         if let Some(method) = compression {
             samples.splice(0..0, head);
             head = method.compress(&samples)?;
@@ -119,8 +129,15 @@ impl ShardBuilder {
         Ok(Finished { head, samples, raw, compressed })
     }
 
-    /// Where the first sample will be in the file.
-    fn start(&self) -> usize {
-        table_bytes(self.ends.len() as u32) + self.config.len()
+    /// The size of a shard whose `samples` hold `bytes` together.
+    fn bytes_with(&self, samples: usize, bytes: usize) -> usize {
+        table_bytes(samples as u32)
+            + self.checksum_bytes(samples, bytes)
+            + self.config.len()
+            + bytes
+    }
+
+    fn checksum_bytes(&self, samples: usize, bytes: usize) -> usize {
+        if self.adds_checksums { checksums::bytes_for(samples, bytes) } else { 0 }
     }
 }
