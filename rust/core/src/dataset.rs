@@ -149,6 +149,7 @@ impl Dataset {
         for index in 0..self.catalog.shard(number).samples {
             values.clear();
             let checked = shard.record(index).and_then(|record| {
+                shard.check_sample(index)?;
                 shard.layout.split(&shard.bytes, record, schema, &mut values)?;
                 schema.iter().zip(&mut values).try_for_each(|(column, value)| match column.kind {
                     schema::Kind::Array(_) if !value.is_tagged => {
