@@ -265,7 +265,8 @@ class _SpillingWriter(MDSWriter):
     """Puts each shard in the first directory with room, and a link to it in the first of all."""
 
     def __init__(self, rooms: dict[Path, int], **options: Any) -> None:
-        super().__init__(max_workers=1, **options)
+        # No checksums for samples: they would change the index that checkpoints know this data by.
+        super().__init__(max_workers=1, hashes=["xxh3_64"], **options)
         self._rooms = rooms
 
     def _put(self, shard: _native.ShardBuilder, name: str) -> tuple[Any, Any]:
