@@ -108,12 +108,14 @@ class Order:
         for n, (selection, weight) in enumerate(zip(self.selected.items, at.weights, strict=True)):
             round_len = self._round_len(at, n)
             rounds, offset = divmod(at.draws[n], round_len)
-            shapes = at.shapes[n], at.later_shapes[n]
+            shapes = [*at.shapes[n], 1, 1, 1], [*at.later_shapes[n], 1, 1, 1]
             streams.append(
-                StreamPlan(selection, weight, round_len, rounds % 2**64, offset, *shapes, salts[n])
+                StreamPlan(
+                    selection, n, weight, round_len, rounds % 2**64, offset, *shapes, salts[n]
+                )
             )
         return OrderPlan(
-            streams, at.is_shuffled, at.seed, at.lanes, at.turn_len, at.offset, at.length
+            1, streams, at.is_shuffled, at.seed, at.lanes, at.turn_len, False, at.offset, at.length
         )
 
     def _blank(self, origin: Position | None) -> Position:
@@ -165,7 +167,7 @@ class Order:
             rest=rest,
             draws=draws,
             later_shapes=[
-                each.shape(how, window, after.lanes, count, total)
+                each.shape(1, how, window, after.lanes, count, total)[:2]
                 for each, window, count in streams
             ],
         )

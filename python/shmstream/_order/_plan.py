@@ -7,6 +7,7 @@ from shmstream._native import Selection
 
 class StreamPlan(NamedTuple):
     selection: Selection
+    number: int
     weight: int
     round_len: int
     round: int
@@ -18,11 +19,13 @@ class StreamPlan(NamedTuple):
 
 
 class OrderPlan(NamedTuple):
+    version: int
     streams: list[StreamPlan]
     is_shuffled: bool
     seed: int
     lanes: int
     turn_len: int
+    is_chained: bool
     start: int
     end: int
 

@@ -63,7 +63,7 @@ class Position(NamedTuple):
 
     def taken(self) -> list[int]:
         """Each stream's draws in this schedule so far."""
-        return _native.cursors(self.weights, self.turn_len, self.offset)
+        return _native.cursors(self.weights, self.turn_len, self.offset, False)
 
     def after(self, positions: int) -> "Position":
         return self._replace(offset=min(self.offset + positions, self.length))

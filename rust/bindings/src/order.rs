@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
-use shmstream_core::order::{self, Schedule, Settings, Shape, Share, Shuffle, Tail};
+use shmstream_core::order::{
+    self, Schedule, Settings, Shape, Share, Shuffle, Tail, Version, Weight,
+};
 
 use crate::errors::ConfigError;
 
@@ -32,28 +34,37 @@ impl Selection {
         Self(self.0.part(key, &sizes, part).into())
     }
 
-    /// The lanes and window length for a stream with `weight` of the `total`.
+    /// The sizes of the shuffle for a stream with `weight` of the `total`.
     fn shape(
         &self,
+        version: OrderVersion,
         shuffle: &str,
         block_len: Option<u64>,
         lanes: u64,
         weight: u64,
         total: u64,
-    ) -> [u64; 2] {
+    ) -> [u64; 5] {
         let shuffle = match shuffle {
             "off" => Shuffle::Off,
             "global" => Shuffle::Global,
             _ => Shuffle::Windows { block_len },
         };
-        let Shape { lanes, window_len } = Shape::new(&self.0, shuffle, lanes, weight, total);
-        [lanes, window_len]
+        let Shape { lanes, window_len, spread, strands, strip_len } =
+            Shape::new(version.0, &self.0, shuffle, lanes, Weight { own: weight, total });
+        [lanes, window_len, spread, strands, strip_len]
     }
 }
 
+#[derive(FromPyObject)]
+struct OrderVersion(#[pyo3(from_py_with = parse_version)] Version);
+
+fn parse_version(number: &Bound<PyAny>) -> PyResult<Version> {
+    Ok(if number.extract::<u64>()? == 1 { Version::First } else { Version::Second })
+}
+
 #[pyfunction]
-pub fn cursors(weights: Vec<u64>, turn_len: u64, position: u64) -> Vec<u64> {
-    Schedule::new(&weights, turn_len).cursors(position).into_vec()
+pub fn cursors(weights: Vec<u64>, turn_len: u64, position: u64, is_chained: bool) -> Vec<u64> {
+    Schedule::new(&weights, turn_len, is_chained).cursors(position).into_vec()
 }
 
 #[pyfunction]
@@ -71,23 +82,26 @@ pub fn rank_len(
 #[derive(FromPyObject)]
 struct StreamPlan {
     selection: Selection,
+    number: u64,
     weight: u64,
     round_len: u64,
     round: u64,
     offset: u64,
-    shape: [u64; 2],
-    later_shape: [u64; 2],
+    shape: [u64; 5],
+    later_shape: [u64; 5],
     salt: u64,
 }
 
 /// `shmstream._order._plan.OrderPlan`.
 #[derive(FromPyObject)]
 struct OrderPlan {
+    version: OrderVersion,
     streams: Vec<StreamPlan>,
     is_shuffled: bool,
     seed: u64,
     lanes: u64,
     turn_len: u64,
+    is_chained: bool,
     start: u64,
     end: u64,
 }
@@ -123,15 +137,45 @@ impl Plan {
 
 impl From<OrderPlan> for Settings {
     fn from(plan: OrderPlan) -> Self {
-        let OrderPlan { streams, is_shuffled, seed, lanes, turn_len, start, end } = plan;
+        let OrderPlan {
+            streams,
+            is_shuffled,
+            seed,
+            lanes,
+            turn_len,
+            is_chained,
+            start,
+            end,
+            version,
+        } = plan;
         let streams = streams.into_iter().map(|stream| {
-            let StreamPlan { selection, weight, round_len, round, offset, salt, .. } = stream;
-            let [shape, later_shape] = [stream.shape, stream.later_shape]
-                .map(|[lanes, window_len]| Shape { lanes, window_len });
+            let StreamPlan { selection, number, weight, round_len, round, offset, salt, .. } =
+                stream;
+            let [shape, later_shape] = [stream.shape, stream.later_shape].map(
+                |[lanes, window_len, spread, strands, strip_len]| Shape {
+                    lanes,
+                    window_len,
+                    spread,
+                    strands,
+                    strip_len,
+                },
+            );
             let selection = selection.0;
-            order::Stream { selection, weight, round_len, round, offset, shape, later_shape, salt }
+            order::Stream {
+                selection,
+                number,
+                weight,
+                round_len,
+                round,
+                offset,
+                shape,
+                later_shape,
+                salt,
+            }
         });
         Self {
+            version: version.0,
+            is_chained,
             streams: streams.collect(),
             is_shuffled,
             seed,

@@ -10,7 +10,7 @@ use crate::column::projection::Projection;
 use crate::error::{Error, Interrupt, Kind, Result, size};
 use crate::layout;
 use crate::layout::schema;
-use crate::order::{CacheSpace, Order, Pick, Plan, Settings, Share};
+use crate::order::{Node, Order, Pick, Plan, Settings, Share, Space};
 use crate::pass::feed::{Feed, Output};
 use crate::shards::in_place::InPlace;
 use crate::shards::open::OpenShards;
@@ -98,16 +98,11 @@ impl Dataset {
     ) -> Result<(Feed, Option<Shortfall>)> {
         let (open_shards, mut order) = (self.open_shards()?, Order::new(settings));
         let streams = self.catalog.streams.iter();
-        let sample_bytes =
-            streams.map(|s| u64::from(s.files.caching == Caching::Always) * s.mean_sample_bytes());
-        let room = CacheSpace {
-            bytes: open_shards.cache_budget_bytes(),
-            sample_bytes: sample_bytes.collect(),
-            ranks_on_node,
-            world_size: share.world_size,
-        };
-        let shortfall = Shortfall { needed_bytes: order.fit(&room), room_bytes: room.bytes };
-        if order.has_phases() && share.worker == 0 {
+        let is_used_by = streams.map(|s| s.files.caching == Caching::Always).collect();
+        let room = Space { bytes: open_shards.cache_budget_bytes(), is_used_by };
+        let fit = order.fit(&room, Node { ranks: ranks_on_node, world_size: share.world_size });
+        let shortfall = Shortfall { needed_bytes: fit.needed_bytes, room_bytes: room.bytes };
+        if fit.needed_bytes > room.bytes && share.worker == 0 {
             let (needed, room) = (size(shortfall.needed_bytes), size(room.bytes));
             log::info!(
                 "the cache may take {room}, and this node reads {needed} of shards side by side, \
@@ -119,7 +114,7 @@ impl Dataset {
             following.map(|next| Plan::new(Order::new(next), Share { skipped: 0, ..share }));
         let (projection, readers) = (self.projection.clone(), ranks_on_node * share.workers);
         let feed = Feed::new(open_shards, projection, plan, following, output, readers);
-        Ok((feed, (shortfall.needed_bytes / 2 > room.bytes).then_some(shortfall)))
+        Ok((feed, fit.is_costly.then_some(shortfall)))
     }
 
     /// Locates one sample if its shard is open and needs no check, which never blocks.

@@ -13,7 +13,7 @@ use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::{Listing, Progress, ShardInfo, Task};
 use crate::layout::Layout;
 use crate::layout::schema::Schema;
-use crate::order::{Pick, Selection};
+use crate::order::{Pick, Selection, Sizes};
 use crate::parallel;
 use crate::source::{FileInfo, Source};
 use crate::storage::cache::Cache;
@@ -108,7 +108,10 @@ impl Catalog {
         let (mut schemas, mut layouts, mut streams) = (Vec::new(), Vec::new(), Vec::new());
         let (mut first_id, mut first_shard) = (0, 0);
         for (spec, (files, listing)) in specs.iter().zip(opened) {
-            let whole = Arc::new(Selection::whole(first_shard, listing.sizes()));
+            let samples = listing.sizes().map(u64::from).sum::<u64>();
+            let sample_bytes = listing.raw_bytes.div_ceil(samples.max(1));
+            let sizes = Sizes { sample_bytes, grain_bytes: listing.grain_bytes() };
+            let whole = Arc::new(Selection::whole(first_shard, listing.sizes(), sizes));
             let first_schema = schemas.len() as u32;
             schemas.extend_from_slice(&listing.schemas);
             layouts.extend_from_slice(&listing.layouts);

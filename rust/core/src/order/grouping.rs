@@ -9,8 +9,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cycle::WINDOW_SHARDS;
 use super::permutation::derive;
+use super::shape::{DOCUMENT_STRANDS, STRIP_BYTES, WINDOW_SHARDS};
+use super::window::Window;
 use super::{Pick, Selection};
 
 /// With fewer groups, a block's last row, or the spread of lengths in a batch, would waste much.
@@ -104,6 +105,10 @@ impl Grouping {
         (WINDOW_SHARDS * self.blocks.len() as u64).div_ceil(shards).max(1)
     }
 
+    pub(super) fn packs(&self) -> bool {
+        matches!(self.rule, Rule::Pack { .. })
+    }
+
     pub(super) fn block_of(&self, shard: usize) -> usize {
         self.block_of[shard] as usize
     }
@@ -137,16 +142,16 @@ impl Grouping {
         }
     }
 
-    fn picks_in<'a>(&'a self, shards: &'a [u32]) -> impl Iterator<Item = Pick> {
+    fn picks_in<'a>(&'a self, shards: &'a [u32], is_near: bool) -> impl Iterator<Item = Pick> {
         shards.iter().flat_map(move |&shard| {
             let shard = shard as usize;
             (0..self.documents.size_of(shard))
-                .map(move |index| self.documents.pick_in(shard, index))
+                .map(move |index| self.documents.pick_in(shard, index, is_near))
         })
     }
 
     fn lengths_in<'a>(&'a self, shards: &'a [u32]) -> impl Iterator<Item = u32> {
-        self.picks_in(shards).map(|pick| self.length_of(pick))
+        self.picks_in(shards, false).map(|pick| self.length_of(pick))
     }
 
     #[inline]
@@ -176,10 +181,21 @@ impl Grouping {
     }
 
     /// Shuffles a block's documents and cuts them into groups. No `key` keeps the stored order.
-    pub(super) fn order_block(&self, block: usize, key: Option<u64>) -> BlockOrder {
-        let picks = self.picks_in(&self.blocks[block]);
+    pub(super) fn order_block(
+        &self,
+        block: usize,
+        key: Option<u64>,
+        in_strands: bool,
+    ) -> BlockOrder {
+        let picks = self.picks_in(&self.blocks[block], in_strands);
         let mut documents = Vec::from_iter(picks.map(|pick| (pick, self.length_of(pick))));
-        if let Some(key) = key.map(|key| derive(key, block as u64)) {
+        let key = key.map(|key| derive(key, block as u64));
+        if let Some(key) = key.filter(|_| in_strands) {
+            let (len, strip_len) = (documents.len() as u64, STRIP_BYTES / self.whole.item_bytes());
+            let (strands, strip_len) = (DOCUMENT_STRANDS, strip_len.max(1));
+            let window = Window { key, len, spread: 1, member: 0, strands, strip_len };
+            documents = (0..len).map(|draw| documents[window.place(draw) as usize]).collect();
+        } else if let Some(key) = key {
             for last in (1..documents.len()).rev() {
                 let other = (u128::from(derive(key, last as u64)) * (last as u128 + 1)) >> 64;
                 documents.swap(last, other as usize);

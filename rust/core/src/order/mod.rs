@@ -7,6 +7,8 @@
 //! - A *cycle* reads each of a stream's samples once. It permutes the shards, and cuts their
 //!   sequence into *lanes*, which are read in turn.
 //! - A *window* is a run of a lane whose samples are shuffled among each other.
+//! - A *strand* is a run of a window that is read forwards, a *strip* at a time. A *band* mixes one
+//!   strip of each strand.
 //! - A *phase* is a part of a window. Phases change what a small cache keeps, never the order.
 //! - A `Plan` is the part of the order that one worker of one rank reads.
 
@@ -16,21 +18,26 @@ mod permutation;
 mod plan;
 mod schedule;
 mod selection;
+mod shape;
+mod space;
 mod splitter;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::num::NonZeroU64;
 use std::ops::Range;
 
-pub use cycle::{Shape, Shuffle};
 pub use grouping::{Grouping, Groups, Piece, Rule};
 pub(crate) use permutation::derive;
 pub use plan::{Plan, Share, Tail};
 use schedule::Draw;
 pub use schedule::{Cursors, Schedule};
-pub use selection::Selection;
+pub use selection::{Selection, Sizes};
+pub use shape::{Shape, Shuffle, Version, Weight};
+use space::Phasing;
+pub use space::{Fit, Node, Space};
 use splitter::BatchSplitter;
 pub use stream::Stream;
 use stream::StreamOrder;
@@ -50,18 +57,9 @@ pub struct ShardKey {
     pub phase: Option<NonZeroU64>,
 }
 
-/// The space that a node's cache has for the shards that it reads.
-pub struct CacheSpace {
-    /// 0 if it is not known.
-    pub bytes: u64,
-    /// The average size of a sample of each stream, or 0 for a stream that is not cached.
-    pub sample_bytes: Vec<u64>,
-    pub ranks_on_node: u64,
-    pub world_size: u64,
-}
-
 #[derive(Clone)]
 pub struct Settings {
+    pub version: Version,
     pub streams: Vec<Stream>,
     pub is_shuffled: bool,
     pub seed: u64,
@@ -69,6 +67,8 @@ pub struct Settings {
     pub lanes: u64,
     /// The positions that a stream gets at a time. At least 1.
     pub turn_len: u64,
+    /// Whether each stream has all its turns before the next has any.
+    pub is_chained: bool,
     /// What to read of the schedule.
     pub positions: Range<u64>,
 }
@@ -84,48 +84,17 @@ pub struct Order {
 
 impl Order {
     pub fn new(settings: Settings) -> Self {
-        let Settings { streams, is_shuffled, seed, lanes, turn_len, positions } = settings;
+        let Settings { version, streams, is_shuffled, seed, lanes, positions, .. } = settings;
         let weights: Vec<_> = streams.iter().map(|stream| stream.weight).collect();
-        let splitter = BatchSplitter::new(&streams, lanes, seed);
+        let schedule = Schedule::new(&weights, settings.turn_len, settings.is_chained);
+        let splitter = BatchSplitter::new(version, &streams, lanes, seed);
         let streams = streams.into_iter().zip(0..);
         let streams = streams.map(|(s, n)| StreamOrder::new(s, n, seed, is_shuffled)).collect();
-        Self { streams, schedule: Schedule::new(&weights, turn_len), splitter, positions, lanes }
+        Self { streams, schedule, splitter, positions, lanes }
     }
 
     pub fn lanes(&self) -> u64 {
         self.lanes
-    }
-
-    /// Cuts windows into phases if their shards do not fit, and returns the bytes that those take.
-    /// It changes what readers keep, never the order.
-    pub fn fit(&mut self, room: &CacheSpace) -> u64 {
-        if room.bytes == 0 {
-            return 0;
-        }
-        let working_set = |order: &StreamOrder, sample_bytes: u64| {
-            let lanes = order.stream.shape.lanes;
-            let share = lanes * room.ranks_on_node;
-            // A node that has part of a lane at one end may have part of another at the other.
-            let parts = 2 * u64::from(!share.is_multiple_of(room.world_size));
-            let own = (share / room.world_size + parts).min(lanes);
-            // Lanes take turns to move on, and then need two windows.
-            let windows = if order.stream.shape.is_global() { 1 } else { own + own.div_ceil(8) };
-            let samples = windows.saturating_mul(order.lane_working_set());
-            samples.min(order.stream.selection.samples()).saturating_mul(sample_bytes)
-        };
-        let is_grouped = self.is_grouped();
-        let streams = self.streams.iter_mut().zip(&room.sample_bytes);
-        let mut streams: Vec<_> =
-            streams.filter(|(s, b)| s.stream.weight > 0 && **b > 0 && !is_grouped).collect();
-        let needed = streams.iter().map(|(s, b)| working_set(s, **b)).fold(0, u64::saturating_add);
-        for (order, _) in streams.iter_mut().filter(|_| needed > room.bytes) {
-            let mut len = order.lane_working_set() as f64 * room.bytes as f64 / needed as f64;
-            if order.stream.shape.is_global() {
-                len /= 2.0;
-            }
-            order.phase_len = Some((len as u64).max(1));
-        }
-        needed
     }
 
     /// Whether a draw between the cursors may read the shard, which is of that stream.
@@ -167,7 +136,7 @@ impl Order {
     }
 
     pub fn has_phases(&self) -> bool {
-        self.streams.iter().any(|order| order.phase_len.is_some())
+        self.streams.iter().any(|order| order.phasing.is_some())
     }
 
     /// Whether some stream has been read before this order begins.
@@ -175,18 +144,18 @@ impl Order {
         self.streams.iter().any(|order| order.stream.round > 0)
     }
 
-    /// The positions in which every lane of the quickest stream gets through about one shard.
-    fn shard_period(&self) -> u64 {
+    /// The positions in which every lane of the quickest stream gets through an eighth of a window.
+    fn period(&self) -> u64 {
         let streams = || self.streams.iter().filter(|order| order.stream.weight > 0);
         let total: u64 = streams().map(|order| order.stream.weight).sum();
-        let period = |StreamOrder { stream, phase_len, .. }: &StreamOrder| {
+        let period = |StreamOrder { stream, phasing, .. }: &StreamOrder| {
+            let Shape { lanes, window_len, strands, .. } = stream.shape;
+            let wide_len = if strands > 1 { window_len } else { 0 };
+            let wide_len = wide_len.min(stream.selection.samples() / lanes);
+            let len = shape::narrow_window_len(&stream.selection).max(wide_len);
             // There is room to look only a little way into the next phase.
-            let part =
-                phase_len.filter(|_| stream.shape.window_len > 1).map(|len| len.div_ceil(16));
-            let window_len =
-                cycle::shard_len(&stream.selection) * cycle::window_shards(&stream.selection);
-            let len = window_len.div_ceil(cycle::WINDOW_SHARDS).min(part.unwrap_or(u64::MAX));
-            let draws = len * stream.shape.lanes;
+            let part = phasing.filter(|_| window_len > 1).map(|p| p.most_len.div_ceil(16));
+            let draws = len.div_ceil(shape::WINDOW_SHARDS).min(part.unwrap_or(u64::MAX)) * lanes;
             let positions = u128::from(draws) * u128::from(total) / u128::from(stream.weight);
             // A stream that is read all at once never moves on to other shards.
             (stream.shape.is_global(), positions.min(self.positions.end.into()) as u64)
@@ -199,6 +168,11 @@ impl Order {
         let len = positions.end - positions.start;
         if piece.end - piece.start == len {
             return self.schedule.draws(positions, draws);
+        }
+        // Chained streams are read like one, so that the ranks' results line up with the data.
+        if self.schedule.is_chained && self.lanes == 1 {
+            let at = |offset| positions.start + offset;
+            return self.schedule.draws(at(piece.start)..at(piece.end), draws);
         }
         let [from, to] = [positions.start, positions.end].map(|at| self.schedule.cursors(at));
         match (2..len).contains(&self.schedule.turn_len) {

@@ -19,6 +19,17 @@ pub fn derive(key: u64, number: u64) -> u64 {
 /// It is a Feistel network over the next power of two, applied until the result is in range.
 #[inline]
 pub fn permute(key: u64, len: u64, index: u64) -> u64 {
+    walk::<false>(key, len, index)
+}
+
+/// The index that [`permute`] sends to `image`.
+#[inline]
+pub fn unpermute(key: u64, len: u64, image: u64) -> u64 {
+    walk::<true>(key, len, image)
+}
+
+#[inline]
+fn walk<const BACKWARDS: bool>(key: u64, len: u64, index: u64) -> u64 {
     debug_assert!(index < len);
     let bits = (u64::BITS - (len - 1).leading_zeros()).max(MIN_BITS);
     let low_bits = bits / 2;
@@ -26,8 +37,14 @@ pub fn permute(key: u64, len: u64, index: u64) -> u64 {
     let (mut low, mut high) = (index & low_mask, index >> low_bits);
     loop {
         for pair in 0..ROUND_PAIRS {
-            high ^= scramble(key, 2 * pair, low) & high_mask;
-            low ^= scramble(key, 2 * pair + 1, high) & low_mask;
+            if BACKWARDS {
+                let pair = ROUND_PAIRS - 1 - pair;
+                low ^= scramble(key, 2 * pair + 1, high) & low_mask;
+                high ^= scramble(key, 2 * pair, low) & high_mask;
+            } else {
+                high ^= scramble(key, 2 * pair, low) & high_mask;
+                low ^= scramble(key, 2 * pair + 1, high) & low_mask;
+            }
         }
         let image = high << low_bits | low;
         if image < len {
@@ -52,6 +69,7 @@ mod tests {
         for len in (0..=16).flat_map(|bits| [(1u64 << bits).max(2) - 1, 1 << bits, (1 << bits) + 1])
         {
             let mut images: Vec<_> = (0..len).map(|i| permute(derive(7, len), len, i)).collect();
+            assert!(images.iter().map(|&image| unpermute(derive(7, len), len, image)).eq(0..len));
             images.sort_unstable();
             assert!(images.into_iter().eq(0..len), "length {len}");
         }

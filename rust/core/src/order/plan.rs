@@ -116,7 +116,7 @@ impl Plan {
     /// A sample that may replace a bad one at `at`: candidate `attempt` of the stream that comes
     /// `streams_on` after its own. It depends on the position and the global batch size alone.
     pub fn replacement(&self, at: u64, streams_on: usize, attempt: u64) -> Option<Pick> {
-        let drawn = self.map_draws(at..at + 1, |order, draw, _| (order.number as usize, draw));
+        let drawn = self.map_draws(at..at + 1, |order, draw, _| (order.index, draw));
         let (own, draw) = *drawn.first()?;
         let stream = (own + streams_on) % self.order.streams.len();
         let draw = if stream == own { draw } else { self.cursors(at..at).start[stream] };
@@ -175,9 +175,9 @@ impl Plan {
         cursors(step(range.start))..cursors(step(range.end.max(range.start)) + 1)
     }
 
-    /// The samples of this sequence in which every lane gets through about one shard.
-    pub fn shard_period(&self) -> u64 {
-        self.order.shard_period() / (self.share.world_size * self.share.workers)
+    /// The samples of this sequence in which every lane gets through an eighth of a window.
+    pub fn period(&self) -> u64 {
+        self.order.period() / (self.share.world_size * self.share.workers)
     }
 
     fn step_start(&self, step: u64) -> u64 {

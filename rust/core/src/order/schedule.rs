@@ -2,7 +2,8 @@
 //!
 //! The streams are the leaves of a Huffman tree, and each branch divides its turns between its two
 //! sides as evenly as their weights allow. Apportioning among all streams at once would bring those
-//! of equal weight in bursts.
+//! of equal weight in bursts. In a *chained* schedule, a branch gives its left side all its turns
+//! first, and the tree keeps the streams in their order.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -27,6 +28,7 @@ pub struct Schedule {
     root: usize,
     /// The positions that a stream gets in one turn.
     pub(super) turn_len: u64,
+    pub(super) is_chained: bool,
 }
 
 struct Branch {
@@ -38,28 +40,49 @@ struct Branch {
 
 impl Branch {
     /// How many of `turns` go left, and how near the next one is to that, out of twice the weight.
-    fn divide(&self, turns: u64) -> (u64, u64) {
+    /// In a chain, the second number is how many turns the branch has had of its weight.
+    fn divide(&self, turns: u64, is_chained: bool) -> (u64, u64) {
+        if is_chained {
+            let (rounds, rest) = (turns / self.weight, turns % self.weight);
+            return (rounds * self.left_weight + rest.min(self.left_weight), rest);
+        }
         let weight = u128::from(self.weight);
         let scaled = 2 * u128::from(turns) * u128::from(self.left_weight) + weight;
         ((scaled / (2 * weight)) as u64, (scaled % (2 * weight)) as u64)
+    }
+
+    /// Whether the next turn goes left. It moves on the `remainder` that [`Self::divide`] gave.
+    #[inline]
+    fn take_turn(&self, remainder: &mut u64, is_chained: bool) -> bool {
+        if is_chained {
+            let next = if *remainder + 1 == self.weight { 0 } else { *remainder + 1 };
+            return std::mem::replace(remainder, next) < self.left_weight;
+        }
+        let scaled = *remainder + 2 * self.left_weight;
+        let is_left = scaled >= 2 * self.weight;
+        *remainder = scaled - if is_left { 2 * self.weight } else { 0 };
+        is_left
     }
 }
 
 impl Schedule {
     /// The weights sum to less than 2⁶¹. After that many turns, each stream has had its weight.
-    pub fn new(weights: &[u64], turn_len: u64) -> Self {
+    pub fn new(weights: &[u64], turn_len: u64, is_chained: bool) -> Self {
         let weighted = weights.iter().copied().zip(0..).filter(|&(weight, _)| weight > 0);
-        let mut trees: BinaryHeap<_> = weighted.map(Reverse).collect();
+        // The two trees of least priority are joined next. A chain is joined from its end.
+        let priority = |weight, first| if is_chained { u64::MAX - first as u64 } else { weight };
+        let leaves = weighted.map(|(weight, n)| Reverse((priority(weight, n), n, weight)));
+        let mut trees: BinaryHeap<_> = leaves.collect();
         let (mut branches, mut root) = (Vec::new(), 0);
-        while let Some(Reverse((right_weight, right))) = trees.pop() {
+        while let Some(Reverse((_, right, right_weight))) = trees.pop() {
             root = right;
-            if let Some(Reverse((left_weight, left))) = trees.pop() {
-                let weight = left_weight + right_weight;
-                trees.push(Reverse((weight, weights.len() + branches.len())));
+            if let Some(Reverse((_, left, left_weight))) = trees.pop() {
+                let (weight, node) = (left_weight + right_weight, weights.len() + branches.len());
+                trees.push(Reverse((priority(weight, left), node, weight)));
                 branches.push(Branch { left, right, left_weight, weight });
             }
         }
-        Self { streams: weights.len(), branches, root, turn_len }
+        Self { streams: weights.len(), branches, root, turn_len, is_chained }
     }
 
     pub fn cursors(&self, position: u64) -> Cursors {
@@ -100,7 +123,7 @@ impl<'a> Walk<'a> {
         let mut nodes = smallvec![0; schedule.streams + schedule.branches.len()];
         nodes[schedule.root] = turns;
         for (branch, node) in schedule.branches.iter().zip(schedule.streams..nodes.len()).rev() {
-            let (left, remainder) = branch.divide(nodes[node]);
+            let (left, remainder) = branch.divide(nodes[node], schedule.is_chained);
             (nodes[branch.left], nodes[branch.right]) = (left, nodes[node] - left);
             nodes[node] = remainder;
         }
@@ -114,12 +137,10 @@ impl<'a> Walk<'a> {
     /// The stream whose turn is next, and how many it has had before.
     #[inline]
     fn next_turn(&mut self) -> (usize, u64) {
-        let Schedule { streams, branches, root, .. } = self.schedule;
+        let Schedule { streams, branches, root, is_chained, .. } = self.schedule;
         let mut node = *root;
         while let Some(branch) = node.checked_sub(*streams).map(|branch| &branches[branch]) {
-            let scaled = self.nodes[node] + 2 * branch.left_weight;
-            let is_left = scaled >= 2 * branch.weight;
-            self.nodes[node] = scaled - if is_left { 2 * branch.weight } else { 0 };
+            let is_left = branch.take_turn(&mut self.nodes[node], *is_chained);
             node = if is_left { branch.left } else { branch.right };
         }
         self.nodes[node] += 1;

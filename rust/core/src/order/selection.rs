@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::permutation::{derive, permute};
+use super::permutation::{derive, permute, unpermute};
 use super::{Grouping, Pick};
 
 pub struct Selection {
@@ -14,11 +14,21 @@ pub struct Selection {
     /// The number of each shard's first sample, then the total.
     starts: Vec<u64>,
     shards_in_use: u64,
+    sizes: Sizes,
     narrowing: Option<(Arc<Selection>, Narrowing)>,
     /// The order that the samples were asked for in, if it is not that of their numbers.
     pub(super) sequence: Option<Vec<u64>>,
     /// If its samples are groups, and its shards blocks.
     pub(super) grouping: Option<Box<Grouping>>,
+}
+
+/// What a stream's index says of its stored samples.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// On average, once decoded.
+    pub sample_bytes: u64,
+    /// The least of a shard that can be read without the rest.
+    pub grain_bytes: u64,
 }
 
 /// How a sample's number here gives its number in the wider selection.
@@ -36,16 +46,19 @@ enum Narrowing {
 }
 
 impl Selection {
-    pub fn whole(first_shard: u32, sizes: impl Iterator<Item = u32>) -> Self {
-        let ends = sizes.scan(0, |end, size| {
+    pub fn whole(first_shard: u32, shard_lens: impl Iterator<Item = u32>, sizes: Sizes) -> Self {
+        let ends = shard_lens.scan(0, |end, size| {
             *end += u64::from(size);
             Some(*end)
         });
-        Self::new(first_shard, [0].into_iter().chain(ends).collect(), None)
+        Self::new(first_shard, [0].into_iter().chain(ends).collect(), sizes, None)
     }
 
-    pub(super) fn of_groups(grouping: Grouping, sizes: Vec<u32>) -> Self {
-        let blocks = Self::whole(grouping.documents.first_shard, sizes.into_iter());
+    pub(super) fn of_groups(grouping: Grouping, block_lens: Vec<u32>) -> Self {
+        let groups = block_lens.iter().map(|&len| u64::from(len)).sum::<u64>();
+        let sample_bytes = grouping.documents.bytes() / groups.max(1);
+        let sizes = Sizes { sample_bytes, grain_bytes: u64::MAX };
+        let blocks = Self::whole(grouping.documents.first_shard, block_lens.into_iter(), sizes);
         Self { grouping: Some(grouping.into()), ..blocks }
     }
 
@@ -54,13 +67,26 @@ impl Selection {
         self.grouping.as_ref().map_or(self, |grouping| &grouping.documents).samples()
     }
 
-    fn new(first_shard: u32, starts: Vec<u64>, narrowing: Option<(Arc<Self>, Narrowing)>) -> Self {
+    fn new(
+        first_shard: u32,
+        starts: Vec<u64>,
+        sizes: Sizes,
+        narrowing: Option<(Arc<Self>, Narrowing)>,
+    ) -> Self {
         let shards_in_use = starts.windows(2).filter(|pair| pair[0] < pair[1]).count() as u64;
-        Self { first_shard, starts, shards_in_use, narrowing, sequence: None, grouping: None }
+        Self {
+            first_shard,
+            starts,
+            shards_in_use,
+            sizes,
+            narrowing,
+            sequence: None,
+            grouping: None,
+        }
     }
 
     fn narrowed(self: &Arc<Self>, starts: Vec<u64>, narrowing: Narrowing) -> Self {
-        Self::new(self.first_shard, starts, Some((self.clone(), narrowing)))
+        Self::new(self.first_shard, starts, self.sizes, Some((self.clone(), narrowing)))
     }
 
     /// Every `step`th sample of `range`, which lies within the selection.
@@ -121,6 +147,24 @@ impl Selection {
         self.shards_in_use
     }
 
+    /// The samples in an average shard, and at least 1.
+    pub(super) fn shard_len(&self) -> u64 {
+        self.samples().div_ceil(self.shards_in_use.max(1)).max(1)
+    }
+
+    /// The size of an average sample or group, and at least 1.
+    pub(super) fn item_bytes(&self) -> u64 {
+        self.sizes.sample_bytes.max(1)
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.samples().saturating_mul(self.item_bytes())
+    }
+
+    pub(super) fn grain_bytes(&self) -> u64 {
+        self.sizes.grain_bytes
+    }
+
     pub(super) fn shards(&self) -> usize {
         self.starts.len() - 1
     }
@@ -138,12 +182,13 @@ impl Selection {
     pub fn pick(&self, index: u64) -> Pick {
         let number = self.number_at(index);
         let shard = self.starts.partition_point(|&start| start <= number) - 1;
-        self.pick_in(shard, number - self.starts[shard])
+        self.pick_in(shard, number - self.starts[shard], false)
     }
 
-    /// The sample that has this `index` among those selected of a shard.
+    /// The sample that has this `index` among those selected of a shard. With `is_near`, close
+    /// indices give close samples even in a random part, as far as that can be done with no table.
     #[inline]
-    pub(super) fn pick_in(&self, shard: usize, mut index: u64) -> Pick {
+    pub(super) fn pick_in(&self, shard: usize, mut index: u64, is_near: bool) -> Pick {
         let mut selection = self;
         while let Some((wider, narrowing)) = &selection.narrowing {
             let number = selection.starts[shard] + index;
@@ -151,8 +196,9 @@ impl Selection {
                 Narrowing::Strided { first, step } => first + number * step - wider.starts[shard],
                 Narrowing::Listed(numbers) => numbers[number as usize] - wider.starts[shard],
                 Narrowing::Scattered { key, firsts } => {
-                    let key = derive(*key, shard as u64);
-                    permute(key, wider.size_of(shard), u64::from(firsts[shard]) + index)
+                    let (key, first) = (derive(*key, shard as u64), u64::from(firsts[shard]));
+                    let part = first..first + selection.size_of(shard);
+                    scattered(key, wider.size_of(shard), part, index, is_near)
                 }
             };
             selection = wider;
@@ -163,4 +209,21 @@ impl Selection {
     fn number_at(&self, index: u64) -> u64 {
         self.sequence.as_ref().map_or(index, |sequence| sequence[index as usize])
     }
+}
+
+/// Sample `index` of those that a permutation of `0..len` gives for `part`.
+#[inline]
+fn scattered(key: u64, len: u64, part: Range<u64>, index: u64, is_near: bool) -> u64 {
+    let image = |index| permute(key, len, part.start + index);
+    if !is_near {
+        return image(index);
+    } else if part.contains(&unpermute(key, len, index)) {
+        return index;
+    }
+    // The part's samples below its size have kept their own indices. Following the permutation from
+    // an index that is left over ends at a sample above, and no two end at the same.
+    let images = std::iter::successors(Some(image(index)), |&sample| {
+        (sample < part.end - part.start).then(|| image(sample))
+    });
+    images.last().unwrap_or(index)
 }

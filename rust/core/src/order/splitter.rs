@@ -8,15 +8,16 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::Stream;
 use super::cycle::draws_in_lane;
 use super::permutation::{GOLDEN_RATIO, derive, permute};
 use super::schedule::{Cursors, Draw};
+use super::{Stream, Version};
 
 pub(super) struct BatchSplitter {
     /// In order of sort lane.
     stream_lanes: Vec<StreamLane>,
     key: u64,
+    version: Version,
 }
 
 /// The draws of a stream that read one of its lanes.
@@ -44,12 +45,12 @@ impl StreamLane {
 }
 
 impl BatchSplitter {
-    pub fn new(streams: &[Stream], sort_lanes: u64, seed: u64) -> Self {
+    pub fn new(version: Version, streams: &[Stream], sort_lanes: u64, seed: u64) -> Self {
         let mut stream_lanes = Vec::new();
         for (number, stream) in streams.iter().enumerate().filter(|(_, s)| s.weight > 0) {
             let lanes = if stream.shape.is_global() { sort_lanes } else { stream.shape.lanes };
             // Streams with few lanes spread out over the sort lanes, and move on with each round.
-            let turn = (number as u64).wrapping_add(stream.round).wrapping_mul(GOLDEN_RATIO);
+            let turn = stream.number.wrapping_add(stream.round).wrapping_mul(GOLDEN_RATIO);
             let shift = ((turn >> 32) * sort_lanes) >> 32;
             stream_lanes.extend((0..lanes).map(|lane| {
                 let sort_lane = (lane * sort_lanes + shift) / lanes;
@@ -57,7 +58,7 @@ impl BatchSplitter {
             }));
         }
         stream_lanes.sort_by_key(|stream_lane| stream_lane.sort_lane);
-        Self { stream_lanes, key: derive(1, seed) }
+        Self { stream_lanes, key: derive(1, seed), version }
     }
 
     /// Sorts the draws between the cursors, and appends that `piece` of them.
@@ -108,11 +109,19 @@ impl BatchSplitter {
         let len = piece.end - piece.start;
         let mut pieces: Vec<_> = (0..from.len())
             .map(|stream| (stream, (to[stream] - from[stream]) / len))
-            .flat_map(|(stream, count)| {
-                (0..count).map(move |nth| (sort_key(nth, count), stream, nth))
-            })
+            .flat_map(|(stream, count)| (0..count).map(move |nth| (sort_key(nth, count), stream)))
             .collect();
-        let (_, stream, nth) = *pieces.select_nth_unstable((piece.start / len) as usize).1;
+        pieces.sort_unstable();
+        let rank = (piece.start / len) as usize;
+        // The same rank would get the same stream at every step, so the pattern is rotated. A
+        // stream's pieces still go to its ranks in order, which keeps them near their lanes.
+        let turn = match self.version {
+            Version::First => 0,
+            Version::Second => derive(self.key, from.iter().sum()) % pieces.len() as u64,
+        };
+        pieces.rotate_left(turn as usize);
+        let stream = pieces[rank].1;
+        let nth = pieces[..rank].iter().filter(|earlier| earlier.1 == stream).count() as u64;
         let mut only = from.clone();
         only[stream] = to[stream];
         self.split(from, &only, nth * len..(nth + 1) * len, draws);

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 
-use super::cycle::{Cycle, Shape};
+use super::cycle::Cycle;
 use super::grouping::{BlockOrder, Group};
 use super::permutation::derive;
-use super::{Pick, Selection};
+use super::{Phasing, Pick, Selection, Shape};
 use crate::sys::locked;
 
 /// A reader and those who look ahead of it are seldom in more cycles than this.
@@ -23,6 +23,8 @@ type BlockOrderSlot = Arc<OnceLock<Arc<BlockOrder>>>;
 #[derive(Clone)]
 pub struct Stream {
     pub selection: Arc<Selection>,
+    /// Keys its shuffle. It stays the same when a mixture's streams are added, removed or reordered.
+    pub number: u64,
     pub weight: u64,
     /// The draws in a round: whole cycles, and then the same random part of the stream each time.
     /// It is positive if the weight is.
@@ -39,9 +41,10 @@ pub struct Stream {
 
 pub(super) struct StreamOrder {
     pub stream: Stream,
-    /// The most draws of a lane whose samples there is room for, if not for whole shards.
-    pub phase_len: Option<u64>,
-    pub number: u64,
+    /// `None` if the node keeps whole shards.
+    pub phasing: Option<Phasing>,
+    /// Among the order's streams.
+    pub index: usize,
     seed: u64,
     is_shuffled: bool,
     cycles: Mutex<VecDeque<CycleSpan>>,
@@ -58,8 +61,8 @@ pub(super) struct CycleSpan {
 }
 
 impl StreamOrder {
-    pub fn new(stream: Stream, number: u64, seed: u64, is_shuffled: bool) -> Self {
-        Self { stream, phase_len: None, number, seed, is_shuffled, cycles: Mutex::default() }
+    pub fn new(stream: Stream, index: usize, seed: u64, is_shuffled: bool) -> Self {
+        Self { stream, phasing: None, index, seed, is_shuffled, cycles: Mutex::default() }
     }
 
     /// The sample of draw number `draw`. `last` saves looking up the cycle again.
@@ -75,7 +78,7 @@ impl StreamOrder {
         let Stream { round, round_len, offset, salt, .. } = &self.stream;
         let (round, draw) =
             (round.wrapping_add((offset + draw) / round_len), (offset + draw) % round_len);
-        [*salt, self.number, round, draw].into_iter().fold(!self.seed, derive)
+        [*salt, self.stream.number, round, draw].into_iter().fold(!self.seed, derive)
     }
 
     /// Candidate number `attempt` among the samples of the draw's cycle, or `None` after the last.
@@ -85,7 +88,7 @@ impl StreamOrder {
     pub fn pick_near(&self, draw: u64, gap: u64, attempt: u64) -> Option<Pick> {
         let draw = self.stream.offset + draw;
         let CycleSpan { draws, cycle, .. } = self.cycle_at(draw);
-        let (len, gap) = (draws.end - draws.start, gap.next_multiple_of(cycle.lanes() as u64));
+        let (len, gap) = (draws.end - draws.start, gap.next_multiple_of(cycle.shape.lanes));
         let doublings = u64::from(((len - 1) / gap).checked_ilog2().map_or(0, |log| log + 1));
         let distance = attempt.checked_sub(doublings).unwrap_or_else(|| gap << attempt);
         (distance < len).then(|| cycle.pick((draw - draws.start + distance) % len))
@@ -97,8 +100,8 @@ impl StreamOrder {
         let (grouping, span) = (selection.grouping.as_ref()?, last.as_ref()?);
         let block = (shard - selection.first_shard) as usize;
         let slot = locked(&span.block_orders).entry(block).or_default().clone();
-        let block_order =
-            slot.get_or_init(|| grouping.order_block(block, span.block_key).into()).clone();
+        let order = || grouping.order_block(block, span.block_key, span.cycle.shape.strands > 1);
+        let block_order = slot.get_or_init(|| order().into()).clone();
         Some(Group { grouping, block_order, index: index as usize })
     }
 
@@ -115,9 +118,9 @@ impl StreamOrder {
 
     /// What names the phase of draw number `draw`, if it is in one: the draw after its last.
     pub fn phase_end(&self, draw: u64, last: &mut Option<CycleSpan>) -> Option<NonZeroU64> {
-        let (most_len, offset) = (self.phase_len?, self.stream.offset);
+        let (phasing, offset) = (self.phasing?, self.stream.offset);
         let CycleSpan { draws, cycle, .. } = self.span(offset + draw, last);
-        let (_, last) = cycle.phase_at(offset + draw - draws.start, most_len)?;
+        let (_, last) = cycle.phase_at(offset + draw - draws.start, phasing)?;
         NonZeroU64::new(draws.start + last + 1 - offset)
     }
 
@@ -125,9 +128,9 @@ impl StreamOrder {
     pub fn phase_picks(&self, end: NonZeroU64) -> impl Iterator<Item = Pick> {
         let draw = self.stream.offset + end.get() - 1;
         let CycleSpan { draws, cycle, .. } = self.cycle_at(draw);
-        let phase = self.phase_len.and_then(|len| cycle.phase_at(draw - draws.start, len));
+        let phase = self.phasing.and_then(|phasing| cycle.phase_at(draw - draws.start, phasing));
         let (first, last) = phase.expect("a phase ends there");
-        (first..=last).step_by(cycle.lanes()).map(move |draw| cycle.pick(draw))
+        (first..=last).step_by(cycle.shape.lanes as usize).map(move |draw| cycle.pick(draw))
     }
 
     pub fn lane_working_set(&self) -> u64 {
@@ -174,7 +177,7 @@ impl StreamOrder {
         let round = round.wrapping_add(draw / round_len);
         let cycle =
             round.wrapping_mul(round_len.div_ceil(samples)).wrapping_add(in_round / samples);
-        let key = |cycle| derive(derive(derive(0, self.seed), cycle), self.number);
+        let key = |cycle| derive(derive(derive(0, self.seed), cycle), self.stream.number);
         let selection = match len < samples {
             true => Arc::new(selection.part(key(u64::MAX), &[len], 0)),
             false => selection.clone(),

@@ -15,22 +15,40 @@ struct Epoch {
     seed: u64,
     epoch: u64,
     lanes: u64,
+    version: Version,
+    sizes: Sizes,
+    is_chained: bool,
+}
+
+/// Of samples that can be read singly.
+const fn sizes(sample_bytes: u64) -> Sizes {
+    Sizes { sample_bytes, grain_bytes: 1 }
 }
 
 fn settings(shuffle: Shuffle, lanes: u64) -> Epoch {
-    Epoch { shuffle, seed: 9176, epoch: 0, lanes }
+    Epoch {
+        shuffle,
+        seed: 9176,
+        epoch: 0,
+        lanes,
+        version: Version::Second,
+        sizes: sizes(8),
+        is_chained: false,
+    }
 }
 
-fn whole(streams: &[Vec<u32>], Epoch { shuffle, seed, epoch, lanes }: Epoch) -> Settings {
+fn whole(streams: &[Vec<u32>], settings: Epoch) -> Settings {
+    let Epoch { shuffle, seed, epoch, lanes, version, sizes, is_chained } = settings;
     let total = streams.iter().flatten().map(|&size| u64::from(size)).sum();
     let mut shards = 0;
-    let streams = streams.iter().map(|sizes| {
-        let selection = Arc::new(Selection::whole(shards, sizes.iter().copied()));
-        shards += sizes.len() as u32;
+    let streams = streams.iter().zip(0..).map(|(lens, number)| {
+        let selection = Arc::new(Selection::whole(shards, lens.iter().copied(), sizes));
+        shards += lens.len() as u32;
         let weight = selection.samples();
-        let shape = Shape::new(&selection, shuffle, lanes, weight, total);
+        let shape = Shape::new(version, &selection, shuffle, lanes, Weight { own: weight, total });
         Stream {
             salt: 0,
+            number,
             selection,
             weight,
             round_len: weight,
@@ -41,7 +59,16 @@ fn whole(streams: &[Vec<u32>], Epoch { shuffle, seed, epoch, lanes }: Epoch) -> 
         }
     });
     let (streams, is_shuffled) = (streams.collect(), shuffle != Shuffle::Off);
-    Settings { streams, is_shuffled, seed, lanes, turn_len: 1, positions: 0..total }
+    Settings {
+        version,
+        streams,
+        is_shuffled,
+        seed,
+        lanes,
+        turn_len: 1,
+        is_chained,
+        positions: 0..total,
+    }
 }
 
 fn order(streams: &[Vec<u32>], epoch: Epoch) -> Order {
@@ -83,12 +110,16 @@ fn any_streams() -> impl Strategy<Value = Vec<Vec<u32>>> {
 fn any_settings() -> impl Strategy<Value = Epoch> {
     let windows = prop::option::of(1..60u64).prop_map(|block_len| Shuffle::Windows { block_len });
     let shuffle = prop_oneof![1 => Just(Shuffle::Off), 1 => Just(Shuffle::Global), 4 => windows];
-    (shuffle, any::<u64>(), 0..5u64, 1..20u64).prop_map(|(shuffle, seed, epoch, lanes)| Epoch {
-        shuffle,
-        seed,
-        epoch,
-        lanes,
-    })
+    let version = prop_oneof![1 => Just(Version::First), 3 => Just(Version::Second)];
+    // Large samples make even these few be read in strands, and shared among lanes.
+    let sizes = prop_oneof![Just(8), Just(16 << 10), Just(16 << 20)].prop_map(sizes);
+    let rest = (version, sizes, prop::bool::weighted(0.2));
+    (shuffle, any::<u64>(), 0..5u64, 1..20u64, rest).prop_map(
+        |(shuffle, seed, epoch, lanes, rest)| {
+            let (version, sizes, is_chained) = rest;
+            Epoch { shuffle, seed, epoch, lanes, version, sizes, is_chained }
+        },
+    )
 }
 
 fn whole_shard(shard: u32) -> ShardKey {
@@ -172,7 +203,8 @@ proptest! {
         streams in any_streams(), settings in any_settings(), at in 0..3000u64, bytes in 1..300u64,
     ) {
         let mut order = Order::new(Settings { positions: 0..4000, ..whole(&streams, settings) });
-        order.fit(&CacheSpace { bytes, sample_bytes: vec![1; streams.len()], ranks_on_node: 1, world_size: 2 });
+        let space = Space { bytes: bytes * settings.sizes.sample_bytes, is_used_by: vec![true; streams.len()] };
+        order.fit(&space, Node { ranks: 1, world_size: 2 });
         let plan = Plan::new(order, share(1, 2, 3, Tail::Exact));
         let cursors = plan.cursors(at..at + 20);
         for (pick, phase) in plan.picks(at..at + 20).into_iter().zip(plan.phases(at..at + 20)) {
@@ -187,7 +219,7 @@ proptest! {
     fn cursors_follow_the_weights(
         weights in prop::collection::vec(1..1000u64, 1..12), position in 0..1u64 << 40, turn_len in 1..4u64,
     ) {
-        let schedule = Schedule::new(&weights, turn_len);
+        let schedule = Schedule::new(&weights, turn_len, false);
         let mut cursors = schedule.cursors(position);
         let total: u64 = weights.iter().sum();
         for (&weight, &cursor) in weights.iter().zip(&cursors) {
@@ -213,13 +245,50 @@ proptest! {
 
     #[test]
     fn parts_are_disjoint_and_have_their_sizes(streams in any_streams(), key: u64, cut in 0.0..=1.0f64) {
-        let whole = Arc::new(Selection::whole(0, streams[0].iter().copied()));
+        let whole = Arc::new(Selection::whole(0, streams[0].iter().copied(), sizes(8)));
         let first = (whole.samples() as f64 * cut) as u64;
         let sizes = [first / 2, first - first / 2, whole.samples() - first];
         let parts = [0, 1, 2].map(|part| whole.part(key, &sizes, part));
         prop_assert!(parts.iter().map(Selection::samples).eq(sizes));
         let picks = parts.iter().flat_map(|part| (0..part.samples()).map(|place| part.pick(place)));
         prop_assert_eq!(sorted(picks.collect()), every_pick(&streams[..1]));
+        for (part, shard) in parts.iter().flat_map(|part| (0..part.shards()).map(move |n| (part, n))) {
+            let picks = |is_near| sorted((0..part.size_of(shard)).map(|i| part.pick_in(shard, i, is_near)).collect());
+            prop_assert_eq!(picks(true), picks(false));
+        }
+    }
+
+    /// A checkpoint may hold any shape.
+    #[test]
+    fn every_shape_reads_each_sample_once_and_phases_cover_it(
+        streams in any_streams(), runs in 1..5u64, spread in 1..5u64, window_len in 1..200u64,
+        strands in 1..7u64, strip_len in 1..5u64, bytes in 8..3000u64,
+    ) {
+        let mut settings = whole(&streams[..1], settings(WINDOWS, runs * spread));
+        settings.streams[0].shape = Shape { lanes: runs * spread, window_len, spread, strands, strip_len };
+        let mut order = Order::new(settings);
+        order.fit(&Space { bytes, is_used_by: vec![true] }, Node { ranks: 1, world_size: 3 });
+        let plan = Plan::new(order, share(0, 1, 1, Tail::Exact));
+        let (picks, phases) = (plan.picks(0..u64::MAX), plan.phases(0..u64::MAX));
+        prop_assert_eq!(sorted(picks.clone()), every_pick(&streams[..1]));
+        for (at, &pick) in picks.iter().enumerate() {
+            prop_assert!(plan.order().may_read(0, whole_shard(pick.shard), &plan.cursors(at as u64..at as u64)));
+        }
+        for end in BTreeSet::from_iter(phases.iter().flatten()) {
+            let own = picks.iter().zip(&phases).filter(|(_, phase)| **phase == Some(*end));
+            prop_assert!(plan.order().phase_picks(0, *end).eq(own.map(|(pick, _)| *pick)));
+        }
+    }
+
+    #[test]
+    fn chained_streams_come_one_after_another_on_any_ranks(
+        streams in any_streams(), world in 1..5u64, batch in 1..9u64,
+    ) {
+        let settings = Epoch { is_chained: true, ..settings(Shuffle::Off, 1) };
+        let ranks = Vec::from_iter((0..world).map(|rank| read(&streams, settings, share(rank, world, batch, Tail::Exact))));
+        let steps = 0..ranks[0].len().div_ceil(batch as usize);
+        let pieces = steps.flat_map(|step| ranks.iter().filter_map(move |rank| rank.chunks(batch as usize).nth(step)));
+        prop_assert_eq!(Vec::from_iter(pieces.flatten().copied()), every_pick(&streams));
     }
 }
 
@@ -262,29 +331,55 @@ fn nodes_read_mostly_separate_shards() {
     }
 }
 
+/// What each node fetches of ImageNet in an epoch, as a share of all: its shards, or its phases.
+fn fetched_by_nodes(nodes: u64, grain_bytes: u64, space_share: f64) -> (f64, usize) {
+    const SAMPLES: u64 = 2048 * 300;
+    let sizes = Sizes { sample_bytes: 200_000, grain_bytes };
+    let (mut samples, mut ranges) = (0, 0);
+    for node in 0..nodes {
+        let mut order =
+            order(&[vec![300; 2048]], Epoch { sizes, ..settings(WINDOWS, nodes.max(16)) });
+        let bytes = (space_share * (SAMPLES * sizes.sample_bytes) as f64) as u64;
+        order.fit(&Space { bytes, is_used_by: vec![true] }, Node { ranks: 1, world_size: nodes });
+        let plan = Plan::new(order, share(node, nodes, 32, Tail::Drop));
+        let (picks, phases) = (plan.picks(0..u64::MAX), plan.phases(0..u64::MAX));
+        let shards = BTreeSet::from_iter(picks.iter().map(|pick| pick.shard));
+        samples += if phases.is_empty() { 300 * shards.len() } else { 0 };
+        for end in BTreeSet::from_iter(phases.into_iter().flatten()) {
+            let picks = sorted(plan.order().phase_picks(0, end).collect());
+            samples += picks.len();
+            ranges += picks.chunk_by(|a, b| (a.shard, a.index + 1) == (b.shard, b.index)).count();
+        }
+    }
+    (samples as f64 / SAMPLES as f64, ranges)
+}
+
 #[test]
-fn a_thousand_ranks_read_the_dataset_little_more_than_once() {
-    const SHARDS: usize = 2048;
-    let streams = [vec![256; SHARDS]];
-    // One rank with eight ranks' batches reads what a node of them does.
-    let shards_of = |node| {
-        let picks = read(&streams, settings(WINDOWS, 128), share(node, 128, 8 * 4, Tail::Pad));
-        picks.iter().map(|pick| pick.shard).collect::<BTreeSet<_>>().len()
-    };
-    let read = (0..128).map(shards_of).sum::<usize>() as f64 / SHARDS as f64;
-    assert!(read <= 1.3, "128 nodes read {read} times the dataset");
+fn a_thousand_ranks_fetch_the_dataset_once_if_it_can_be_read_by_range() {
+    assert_eq!(fetched_by_nodes(128, 1, 2.0).0, 1.0);
+}
+
+#[test]
+fn up_to_sixteen_nodes_fetch_whole_shards_once() {
+    assert_eq!(fetched_by_nodes(16, u64::MAX, 2.0), (1.0, 0));
+    assert_eq!(fetched_by_nodes(64, u64::MAX, 2.0), (4.0, 0));
+}
+
+#[test]
+fn a_tenth_of_the_space_fetches_the_dataset_once_in_long_ranges() {
+    let (fetched, ranges) = fetched_by_nodes(1, 1, 0.1);
+    assert!(fetched == 1.0 && ranges < 2048 * 300 / 10, "{fetched} times, in {ranges} ranges");
 }
 
 #[test]
 fn the_working_set_does_not_grow_with_the_dataset() {
-    let order = order(&[vec![20; 4000]], settings(WINDOWS, 16));
+    let order = order(&[vec![2; 40_000]], settings(WINDOWS, 4));
     let plan = Plan::new(order, share(0, 1, 1, Tail::Exact));
     let mut open = BTreeSet::new();
-    for at in (0..plan.samples()).step_by(64) {
-        open.extend(plan.picks(at..at + 64).iter().map(|pick| pick.shard));
-        open.retain(|&shard| {
-            plan.order().may_read(0, whole_shard(shard), &plan.cursors(at..at + 64))
-        });
-        assert!(open.len() <= 16 * 14, "{} shards are open at {at}", open.len());
+    for at in (0..plan.samples()).step_by(256) {
+        open.extend(plan.picks(at..at + 256).iter().map(|pick| pick.shard));
+        let cursors = plan.cursors(at..at + 256);
+        open.retain(|&shard| plan.order().may_read(0, whole_shard(shard), &cursors));
+        assert!(open.len() <= 4 * 256 * 2, "{} shards are open at {at}", open.len());
     }
 }

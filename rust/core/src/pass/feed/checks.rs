@@ -55,7 +55,7 @@ struct Queue {
 impl Checks {
     pub fn new(plan: &Plan, samples: u64, chunk_len: u64, stored_samples: u64) -> Self {
         static PASSES: AtomicU64 = AtomicU64::new(1);
-        let delay_len = plan.shard_period().saturating_mul(DELAY_PERIODS).min(stored_samples);
+        let delay_len = plan.period().saturating_mul(DELAY_PERIODS).min(stored_samples);
         let (end_reached, has_work, queue) = Default::default();
         Self {
             id: PASSES.fetch_add(1, Relaxed),

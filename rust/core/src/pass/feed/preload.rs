@@ -23,7 +23,7 @@ use crate::storage::Outcome;
 use crate::sys::locked;
 
 const PROBE_LEN: u64 = 256;
-/// A *period* is the samples in which every lane gets through about one shard.
+/// A *period* is the samples in which every lane gets through an eighth of a window.
 const PROBES_PER_PERIOD: u64 = 16;
 /// The lanes' last windows are about this many periods long, and need no new shard.
 const CLOSING_PERIODS: u64 = 8;
@@ -195,8 +195,7 @@ impl Feed {
                     self.ask_preloaders(keys, probe.end, interrupt);
                 }
             } else {
-                let is_closing =
-                    self.samples - cursor <= CLOSING_PERIODS * self.plan.shard_period();
+                let is_closing = self.samples - cursor <= CLOSING_PERIODS * self.plan.period();
                 let following = state.following.take_if(|_| is_closing)?;
                 drop(state);
                 self.release_finished(self.samples);
@@ -237,11 +236,11 @@ impl Feed {
     fn lead(&self) -> u64 {
         let preloaders = self.preloads.preloaders.get().map_or(1, Vec::len) as u64;
         let periods = preloaders.div_ceil(self.plan.order().lanes());
-        (self.plan.shard_period() * periods).min(self.cache_budget_len() / 2)
+        (self.plan.period() * periods).min(self.cache_budget_len() / 2)
     }
 
     /// The samples from one probe to the next.
     fn stride(&self) -> u64 {
-        (self.plan.shard_period() / PROBES_PER_PERIOD).max(1)
+        (self.plan.period() / PROBES_PER_PERIOD).max(1)
     }
 }

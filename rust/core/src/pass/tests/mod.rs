@@ -20,7 +20,7 @@ use crate::catalog::Catalog;
 use crate::catalog::stream_files::StreamSpec;
 use crate::column::projection::{Projection, Request};
 use crate::dataset::Dataset;
-use crate::order::{Order, Plan, Settings, Shape, Share, Shuffle, Stream, Tail};
+use crate::order::{Order, Plan, Settings, Shape, Share, Shuffle, Stream, Tail, Version, Weight};
 use crate::source::Directory;
 use crate::storage::pool::JobSettings;
 
@@ -126,9 +126,10 @@ fn job(shards_in_memory: u64) -> JobSettings {
 
 fn epoch(dataset: &Dataset, shuffle: Shuffle) -> Settings {
     let selection = dataset.catalog.streams[0].whole.clone();
-    let shape = Shape::new(&selection, shuffle, 1, SAMPLES, SAMPLES);
+    let shape = Shape::new(Version::Second, &selection, shuffle, 1, Weight { own: 1, total: 1 });
     let stream = Stream {
         selection,
+        number: 0,
         weight: SAMPLES,
         round_len: SAMPLES,
         round: 0,
@@ -138,7 +139,16 @@ fn epoch(dataset: &Dataset, shuffle: Shuffle) -> Settings {
         salt: 0,
     };
     let (streams, is_shuffled) = (vec![stream], shuffle != Shuffle::Off);
-    Settings { streams, is_shuffled, seed: 9176, lanes: 1, turn_len: 1, positions: 0..SAMPLES }
+    Settings {
+        version: Version::Second,
+        is_chained: false,
+        streams,
+        is_shuffled,
+        seed: 9176,
+        lanes: 1,
+        turn_len: 1,
+        positions: 0..SAMPLES,
+    }
 }
 
 /// What a pass is to give, worked out from the order alone.

@@ -1,0 +1,107 @@
+//! Fits what a node keeps of the order's shards to its space. That never changes the order.
+
+use super::stream::StreamOrder;
+use super::{Order, Shape};
+
+/// The space that a node has for shards in its cache, or in its pool.
+pub struct Space {
+    /// 0 if it is not known.
+    pub bytes: u64,
+    /// For each stream, whether its shards go there.
+    pub is_used_by: Vec<bool>,
+}
+
+/// The ranks that share a [`Space`].
+#[derive(Clone, Copy)]
+pub struct Node {
+    pub ranks: u64,
+    pub world_size: u64,
+}
+
+/// How a stream's windows are cut into phases.
+#[derive(Clone, Copy)]
+pub(super) struct Phasing {
+    /// The most draws of a lane whose samples there is space for. At least 1.
+    pub most_len: u64,
+    /// Whether other nodes read the rest of each shard, so that a whole one is never wanted.
+    pub is_node_part: bool,
+}
+
+/// What came of fitting.
+#[derive(Default)]
+pub struct Fit {
+    /// What the whole shards take that the node reads side by side.
+    pub needed_bytes: u64,
+    /// Whether the space is so short that much is fetched more than twice.
+    pub is_costly: bool,
+}
+
+impl Node {
+    /// How many of a stream's lanes it reads, counting in whole runs of `spread` lanes.
+    fn lanes(self, lanes: u64, spread: u64) -> u64 {
+        let (share, whole) = (lanes / spread * self.ranks, self.world_size);
+        // A node that has part of a run at one end may have part of another at the other.
+        let parts = if whole.is_multiple_of(share) { 1 } else { 2 };
+        ((share / whole + parts * u64::from(!share.is_multiple_of(whole))) * spread).min(lanes)
+    }
+
+    /// The lanes' worth of windows that it holds at a time.
+    fn windows(self, shape: Shape, spread: u64) -> u64 {
+        let lanes = self.lanes(shape.lanes, spread);
+        // Lanes take turns to move on, and then need two windows.
+        lanes + lanes.div_ceil(8 * spread) * spread
+    }
+}
+
+impl StreamOrder {
+    /// The bytes of that many lanes' windows.
+    fn window_bytes(&self, windows: u64) -> u64 {
+        let samples = windows.saturating_mul(self.lane_working_set());
+        samples.saturating_mul(self.stream.selection.item_bytes())
+    }
+
+    /// Whether a phase of that length fetches more than twice its own bytes.
+    fn is_costly(&self, phase_len: u64) -> bool {
+        let (selection, strands) = (&self.stream.selection, self.stream.shape.strands);
+        let run_bytes = phase_len.saturating_mul(selection.item_bytes()) / strands;
+        strands == 1 || run_bytes < selection.grain_bytes()
+    }
+}
+
+impl Order {
+    /// Cuts windows into phases if their shards do not fit, or if the node reads only a part of each.
+    pub fn fit(&mut self, space: &Space, node: Node) -> Fit {
+        if space.bytes == 0 || self.is_grouped() {
+            return Fit::default();
+        }
+        let streams = self.streams.iter_mut().zip(&space.is_used_by);
+        let streams = streams.filter(|(order, is_used)| order.stream.weight > 0 && **is_used);
+        let mut streams = Vec::from_iter(streams.map(|(order, _)| order));
+        let total = |bytes: &dyn Fn(&StreamOrder) -> u64| {
+            streams.iter().map(|order| bytes(order)).fold(0, u64::saturating_add)
+        };
+        let all_bytes = total(&|order| order.stream.selection.bytes());
+        let in_phases = total(&|order| order.window_bytes(node.windows(order.stream.shape, 1)));
+        let needed_bytes = total(&|order| {
+            let shape = order.stream.shape;
+            order
+                .window_bytes(node.windows(shape, shape.spread))
+                .min(order.stream.selection.bytes())
+        });
+        let mut is_costly = false;
+        for order in &mut streams {
+            let (Shape { lanes, spread, .. }, whole) =
+                (order.stream.shape, order.lane_working_set());
+            let most_len = ((whole as f64 * space.bytes as f64 / in_phases as f64) as u64).max(1);
+            // A job that reads its data again is better off with whole shards, if it can keep all.
+            let keeps_all = order.stream.round > 0 && all_bytes <= space.bytes;
+            let is_node_part = node.lanes(lanes, 1) < node.lanes(lanes, spread)
+                && !(keeps_all || order.is_costly(most_len.min(whole)));
+            if is_node_part || needed_bytes > space.bytes {
+                order.phasing = Some(Phasing { most_len, is_node_part });
+                is_costly |= needed_bytes / 2 > space.bytes && order.is_costly(most_len);
+            }
+        }
+        Fit { needed_bytes, is_costly }
+    }
+}
