@@ -1,7 +1,7 @@
 //! Folders of files. Each directory at the top is a class, as in torchvision's `ImageFolder`.
 
 use super::files::is_litter;
-use super::{Format, Listing, Opening, Task, Unindexed, placeholder, refusal};
+use super::{Format, Listing, Opening, Part, Task, Unindexed, placeholder, refusal};
 use crate::error::{Interrupt, Result};
 use crate::layout::records::{MAX_RECORD_BYTES, overhead};
 use crate::layout::schema::{Column, Kind};
@@ -32,6 +32,10 @@ impl<const HOLDS_IMAGES: bool> Format for Folder<HOLDS_IMAGES> {
 
     fn has_file_per_sample(&self) -> bool {
         true
+    }
+
+    fn grains(&self, _: &Part, samples: u32) -> Option<u32> {
+        Some(samples)
     }
 
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {

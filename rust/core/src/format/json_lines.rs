@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::json::BYTE_ORDER_MARK;
 use super::json_values::{Fault, ObjectWriter, Sorts, each_field};
+use super::marks::{self, Mark};
 use super::survey::Piece;
 use super::{
     Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, placeholder, refusal,
@@ -33,6 +34,7 @@ struct Survey {
     /// The first, with its line from 0.
     flaw: Option<(u64, Flaw)>,
     digest: u64,
+    marks: Vec<Mark>,
 }
 
 impl Format for JsonLines {
@@ -44,22 +46,30 @@ impl Format for JsonLines {
         "JSON Lines"
     }
 
+    fn grains(&self, part: &Part, _: u32) -> Option<u32> {
+        Some(part.marks.len() as u32 + 1)
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
-        let Task { file, part, interrupt, .. } = *task;
-        let (mut objects, mut number) = (ObjectWriter::new(task.schema), part.first);
-        let compression = Compression::of_name(&file.name)?;
-        file.stream(part.span.clone(), compression, interrupt, |input| {
-            each_line(file, input, u64::MAX, |line| {
+        let (file, mut objects) = (task.file, ObjectWriter::new(task.schema));
+        marks::read_sections(task, Compression::of_name(&file.name)?, |input, start| {
+            let (mut number, mut index) = (task.part.first + u64::from(start.line), start.sample);
+            each_line(file, input, u64::MAX, |line, _| {
                 number += 1;
                 if line.is_empty() {
+                    return Ok(());
+                }
+                let is_chosen = task.is_chosen(index);
+                index = index.saturating_add(1);
+                if !is_chosen {
                     return Ok(());
                 }
                 out.begin();
                 let flaw = objects.write(line, out).err();
                 out.end(flaw.map(|flaw| format!("line {number}: {flaw}")))
-            })
+            })?;
+            Ok(index - start.sample)
         })
-        .map(drop)
     }
 }
 
@@ -109,7 +119,8 @@ impl Unindexed for JsonLines {
             listing.note_surveyed(survey.digest);
             let size = survey.span.end - survey.span.start;
             let span = Compression::of_name(&file.name)?.map_or(survey.span, |_| 0..*bytes);
-            let part = Part { stored_bytes: span.end - span.start, span, ..whole.clone() };
+            let (stored_bytes, marks) = (span.end - span.start, survey.marks.into());
+            let part = Part { stored_bytes, span, marks, ..whole.clone() };
             let size = size + records::overhead(survey.samples.into(), schema.len());
             listing.push_part(&file.name, number, survey.samples, size, part);
             whole.first += survey.lines;
@@ -166,10 +177,13 @@ fn survey(Piece { file, start, bytes }: &Piece, interrupt: Interrupt) -> Result<
             &mut input.chain(file.rest_from(end, interrupt)),
             compression.map_or(end - at, |_| u64::MAX),
         );
-        let read = each_line(file, input, most, |line| {
+        let read = each_line(file, input, most, |line, offset| {
             found.lines += 1;
             if line.is_empty() {
                 return Ok(());
+            }
+            if compression.is_none() {
+                marks::note(&mut found.marks, found.samples, offset, found.lines - 1);
             }
             found.digest = xxh3_64_with_seed(line, found.digest);
             let too_long = || refusal(&file.path, "it has more than 2^32 lines: split it");
@@ -190,32 +204,35 @@ fn survey(Piece { file, start, bytes }: &Piece, interrupt: Interrupt) -> Result<
     Ok(Survey { keys: keys.into_inner().list, ..found })
 }
 
-/// Gives `take` the trimmed lines that start within `most` bytes, and returns their length.
+/// Gives `take` the trimmed lines that start within `most` bytes, each with where it starts. Returns
+/// their length.
 fn each_line(
     file: &SourceFile,
     input: &mut dyn BufRead,
     most: u64,
-    mut take: impl FnMut(&[u8]) -> Result<()>,
+    mut take: impl FnMut(&[u8], u64) -> Result<()>,
 ) -> Result<u64> {
     let (mut total, mut joined) = (0, Vec::new());
-    let mut take =
-        |line: &[u8]| take(line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii());
+    let mut take = |line: &[u8], start| {
+        take(line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii(), start)
+    };
     while total < most {
         let buffered = input.fill_buf().map_err(|cause| file.undecodable(cause))?;
         if buffered.is_empty() {
             break;
         } else if let Some(len) = memchr::memchr(b'\n', buffered) {
-            take(&buffered[..len])?;
+            take(&buffered[..len], total)?;
             input.consume(len + 1);
             total += len as u64 + 1;
         } else {
             joined.clear();
             let read = (&mut *input).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut joined);
-            total += read.map_err(|cause| file.undecodable(cause))? as u64;
+            read.map_err(|cause| file.undecodable(cause))?;
             if joined.len() as u64 > MAX_LINE_BYTES {
                 return Err(refusal(&file.path, "a line is above the limit of 256 MiB"));
             }
-            take(&joined)?;
+            take(&joined, total)?;
+            total += joined.len() as u64;
         }
     }
     Ok(total)

@@ -6,13 +6,14 @@ use std::path::{Component, Path};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed, xxh3_128};
 
 use super::Format;
+use super::marks::Mark;
 use crate::error::Flaw;
 use crate::io::compression::Compression;
 use crate::io::hash::Algorithm;
 use crate::layout::Layout;
 use crate::layout::checksums::Seed;
 use crate::layout::schema::Schema;
-use crate::source::{FileInfo, Version};
+use crate::source::{FileInfo, SourceFile, Version, ranges};
 
 /// Bounds the time to list files that each have another schema.
 const RECENT_SCHEMAS: usize = 64;
@@ -44,6 +45,7 @@ pub struct Part {
     pub files: Range<u32>,
     /// Of those files' names and versions.
     pub tag: u128,
+    pub(super) marks: Box<[Mark]>,
 }
 
 impl Part {
@@ -71,6 +73,15 @@ impl<'a> ShardInfo<'a> {
 
     pub fn needs_decoding(&self) -> bool {
         self.compressed.is_some() || self.part.is_some_and(Part::is_rewritten)
+    }
+
+    /// Whether reading these runs of samples by range costs less than reading the whole shard,
+    /// going by the mean size of a sample.
+    pub fn is_cheaper_by_range(&self, file: &SourceFile, runs: &[Range<u32>]) -> bool {
+        let sample_bytes = self.raw.bytes.div_ceil(self.samples.into());
+        let place = |index: u32| sample_bytes.saturating_mul(index.into());
+        let spans = runs.iter().map(|run| place(run.start)..place(run.end));
+        ranges::is_cheaper(file, spans, self.raw.bytes)
     }
 
     /// Whether it is a whole file with a table, from which single samples can be read.
@@ -268,11 +279,22 @@ impl Listing {
     pub fn grain_bytes(&self) -> u64 {
         let grain_bytes = |number| {
             let info = self.shard(number);
-            let grains = if self.format.has_file_per_sample() { info.samples } else { 1 };
-            info.raw.bytes.div_ceil(grains.into())
+            info.raw.bytes.div_ceil(self.grains(&info).into())
         };
         let total = (0..self.shard_count()).map(grain_bytes).fold(0, u64::saturating_add);
         total.div_ceil(self.shard_count().max(1) as u64).max(1)
+    }
+
+    /// Into how many such pieces a shard falls.
+    pub fn grains(&self, info: &ShardInfo) -> u32 {
+        let needs_whole_hash = info.raw.hash.is_some() && info.checksum_seed.is_none();
+        match info.part {
+            Some(part) if part.is_rewritten() => {
+                self.format.grains(part, info.samples).unwrap_or(1)
+            }
+            _ if info.compressed.is_some() || needs_whole_hash => 1,
+            _ => info.samples,
+        }
     }
 
     pub fn shard_count(&self) -> usize {

@@ -10,6 +10,7 @@ mod json_lines;
 mod json_values;
 mod listing;
 mod litdata;
+mod marks;
 pub mod mds;
 mod parquet;
 pub mod placeholder;
@@ -27,7 +28,7 @@ pub use index::read as read_index;
 pub use listing::{Listing, Part, ShardInfo};
 pub use recognition::recognise;
 pub use survey::{Opening, Progress};
-pub use task::Task;
+pub use task::{Task, runs};
 
 use crate::error::{Error, Interrupt, Kind, Result};
 use crate::io::hash::Algorithm;
@@ -71,6 +72,12 @@ pub trait Format: Sync {
 
     /// Writes the readable form of a shard that has a [`Part`] other than a slice.
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()>;
+
+    /// Into how many pieces that can be read alone a rewritten shard falls. `None` if `rewrite`
+    /// does not heed [`Task::chosen`].
+    fn grains(&self, _part: &Part, _samples: u32) -> Option<u32> {
+        None
+    }
 
     /// Whether each sample is a file, and so can be rewritten without its neighbours.
     fn has_file_per_sample(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::source::{Source, SourceFile};
 use crate::storage::cache::{Cache, INDEX_SOURCE, Name, Root};
 
 /// Changes with what a format finds out, or with how it says so.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 /// A local file of this size is read again sooner than looked up.
 const LEAST_KEPT_BYTES: u64 = 1 << 20;
 

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::BufRead;
+use std::ops::Range;
 
 use super::{Listing, Part, ShardInfo, contained, placeholder};
 use crate::error::{Error, Interrupt, Result};
@@ -19,9 +20,15 @@ pub struct Task<'a> {
     pub is_compressed: bool,
     /// Only the columns that are read.
     pub schema: &'a Schema,
-    /// For a format with a file per sample, the samples to write if not all.
+    /// The samples to write if not all, in ascending order.
     pub chosen: Option<&'a [u32]>,
     pub interrupt: Interrupt<'a>,
+}
+
+/// The runs of neighbours among ascending indices.
+pub fn runs(indices: &[u32]) -> Vec<Range<u32>> {
+    let runs = indices.chunk_by(|&index, &next| index + 1 == next);
+    runs.map(|run| run[0]..run[0] + run.len() as u32).collect()
 }
 
 impl Task<'_> {
@@ -37,13 +44,36 @@ impl Task<'_> {
             return self.file.stream(self.part.span.clone(), None, self.interrupt, pour);
         }
         contained(&self.file.path, || self.listing.format.rewrite(self, &mut out))?;
-        let (found, listed) = (out.finish()?, self.info.samples as usize);
-        if found != listed && self.listing.layouts[self.info.schema as usize] == Layout::Records {
-            return Err(
-                self.corrupt(format_args!("it holds {found} samples, but the index says {listed}"))
-            );
+        let found = out.finish()?;
+        match self.listing.layouts[self.info.schema as usize] {
+            Layout::Records => self.check_count(found, self.info.samples as usize),
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Passes only the records of the `chosen` samples to `sink`, and gives where each ends. The
+    /// format must have [`grains`](super::Format::grains).
+    pub fn run_for(self, chosen: &[u32], sink: Sink) -> Result<Vec<usize>> {
+        let task = Task { chosen: Some(chosen), ..self };
+        let mut out = Records::new(task.schema.len(), sink);
+        contained(&task.file.path, || task.listing.format.rewrite(&task, &mut out))
+            .map_err(|error| placeholder::explain(task.file, error, task.interrupt))?;
+        let ends = out.into_ends()?;
+        task.check_count(ends.len(), chosen.len()).map(|()| ends)
+    }
+
+    pub(super) fn is_chosen(&self, index: u32) -> bool {
+        self.chosen.is_none_or(|chosen| chosen.binary_search(&index).is_ok())
+    }
+
+    /// Fails if reading the shard, or a part of it, has `found` more or fewer samples than it should.
+    pub(super) fn check_count(&self, found: usize, expected: usize) -> Result<()> {
+        if found == expected {
+            return Ok(());
+        }
+        let listed = self.info.samples as usize;
+        let found = listed.saturating_add(found).saturating_sub(expected);
+        Err(self.corrupt(format_args!("it holds {found} samples, but the index says {listed}")))
     }
 
     pub(super) fn corrupt(&self, problem: impl Display) -> Error {

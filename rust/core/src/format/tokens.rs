@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::survey::Piece;
 use super::{
     Format, Listing, Opening, Options, Part, SHARD_BYTES, Task, Unindexed, placeholder, refusal,
+    runs,
 };
 use crate::error::{Error, Interrupt, Kind as ErrorKind, Result};
 use crate::layout::header::npy;
 use crate::layout::records::Form;
 use crate::layout::schema::{ArrayType, Column, Dtype, Kind};
 use crate::layout::{Layout, Records, records};
-use crate::source::{Found, SourceFile};
+use crate::source::{Found, SourceFile, ranges};
 
 const COLUMN: &str = "tokens";
 const MEGATRON_MAGIC: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
@@ -53,23 +54,23 @@ impl Format for Tokens {
         "Token files"
     }
 
+    fn grains(&self, _: &Part, samples: u32) -> Option<u32> {
+        Some(samples)
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
-        let lengths = self.lengths(task)?.unwrap_or_default();
-        let size = task.listing.schemas[0][0].kind.dtype().map_or(1, Dtype::bytes) as u64;
-        task.file.stream(task.part.span.clone(), None, task.interrupt, |input| {
-            lengths.iter().try_for_each(|&length| {
-                out.begin();
-                let bytes = u64::from(length) * size;
-                let mut tokens = (&mut *input).take(bytes);
-                if bytes > records::MAX_RECORD_BYTES as u64 || task.schema.is_empty() {
-                    let skipped = std::io::copy(&mut tokens, &mut std::io::sink());
-                    skipped.map_err(|cause| task.corrupt(cause))?;
-                    return out.end((!task.schema.is_empty()).then(records::too_large));
-                }
-                let read = out.put(0, |out| tokens.read_to_end(out).map(|_| Form::Typed));
-                read.map_err(|cause| task.corrupt(cause))?;
-                out.end(None)
-            })
+        let runs = task.chosen.map(runs);
+        let Some(runs) = runs.filter(|runs| task.info.is_cheaper_by_range(task.file, runs)) else {
+            let lengths = self.lengths(task)?.unwrap_or_default();
+            return task.file.stream(task.part.span.clone(), None, task.interrupt, |input| {
+                write_documents(task, input, 0, &lengths, out)
+            });
+        };
+        let (spans, lengths): (Vec<_>, Vec<_>) = locate_documents(task, &runs)?.into_iter().unzip();
+        let spans = Vec::from_iter(spans.into_iter().map(|span| (task.file, span)));
+        let mut read = ranges::read(&spans, task.interrupt)?.into_iter().zip(runs).zip(lengths);
+        read.try_for_each(|((tokens, run), lengths)| {
+            write_documents(task, &mut &tokens[..], run.start, &lengths, out)
         })
     }
 
@@ -78,16 +79,105 @@ impl Format for Tokens {
             return Ok(None);
         }
         let (index, Part { first, span, .. }) = (task.files(&[1])?.remove(0), task.part);
-        let at = |document: u64| MEGATRON_HEADER_BYTES + 4 * document;
-        let ranges =
-            [0..MEGATRON_HEADER_BYTES, at(*first)..at(first + u64::from(task.info.samples))];
+        let ranges = [
+            0..MEGATRON_HEADER_BYTES,
+            length_at(*first)..length_at(first + u64::from(task.info.samples)),
+        ];
         let read = index.read_ranges(&ranges, task.interrupt)?;
-        let offset_at = at(u64_at(&read[0], 18)) + 8 * first;
-        if u64_at(&index.read_range(offset_at..offset_at + 8, task.interrupt)?, 0) != span.start {
-            return Err(Error::corrupt(&index.path, "its documents are not back to back"));
+        let at = offset_at(&index, &read[0], *first)?;
+        if u64_at(&index.read_range(at..at + 8, task.interrupt)?, 0) != span.start {
+            return Err(not_back_to_back(&index));
         }
-        Ok(Some(read[1].as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()))
+        Ok(Some(parse_lengths(&read[1])))
     }
+}
+
+/// Writes those that are chosen of the documents in `input`, the `first` of which has that index.
+fn write_documents(
+    task: &Task,
+    input: &mut dyn Read,
+    first: u32,
+    lengths: &[u32],
+    out: &mut Records,
+) -> Result<()> {
+    let token_bytes = token_bytes(task);
+    lengths.iter().zip(first..).try_for_each(|(&length, index)| {
+        let (bytes, is_chosen) = (u64::from(length) * token_bytes, task.is_chosen(index));
+        let mut tokens = (&mut *input).take(bytes);
+        if bytes > records::MAX_RECORD_BYTES as u64 || task.schema.is_empty() || !is_chosen {
+            let skipped = std::io::copy(&mut tokens, &mut std::io::sink());
+            skipped.map_err(|cause| task.corrupt(cause))?;
+            if !is_chosen {
+                return Ok(());
+            }
+            out.begin();
+            return out.end((!task.schema.is_empty()).then(records::too_large));
+        }
+        out.begin();
+        let read = out.put(0, |out| tokens.read_to_end(out).map(|_| Form::Typed));
+        read.map_err(|cause| task.corrupt(cause))?;
+        out.end(None)
+    })
+}
+
+/// For each run of documents, its bytes in the `.bin` file and its documents' lengths.
+fn locate_documents(task: &Task, runs: &[Range<u32>]) -> Result<Vec<(Range<u64>, Vec<u32>)>> {
+    let (index, Part { first, span, .. }) = (task.files(&[1])?.remove(0), task.part);
+    let header = index.read_range(0..MEGATRON_HEADER_BYTES, task.interrupt)?;
+    let offsets_start = offset_at(&index, &header, *first)?;
+    let length_at = |at: u32| length_at(first + u64::from(at));
+    let offset_at = |at: u32| offsets_start + 8 * u64::from(at.min(task.info.samples));
+    let lengths = runs.iter().map(|run| (&index, length_at(run.start)..length_at(run.end)));
+    // With the offset of the document after the run, which confirms the run's own.
+    let offsets = runs.iter().map(|run| (&index, offset_at(run.start)..offset_at(run.end + 1)));
+    let read = ranges::read(&Vec::from_iter(lengths.chain(offsets)), task.interrupt)?;
+    let (mut located, mut end) = (Vec::new(), span.start);
+    for (lengths, offsets) in read.iter().zip(&read[runs.len()..]) {
+        let lengths = parse_lengths(lengths);
+        let offsets = offsets.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        let bounds = Vec::from_iter(offsets.chain([span.end]).take(lengths.len() + 1));
+        let fits = |(pair, &length): (&[u64], &u32)| {
+            pair[1].checked_sub(pair[0]) == Some(u64::from(length) * token_bytes(task))
+        };
+        let run = bounds[0]..bounds[lengths.len()];
+        if !bounds.windows(2).zip(&lengths).all(fits) || run.start < end || run.end > span.end {
+            return Err(not_back_to_back(&index));
+        }
+        end = run.end;
+        located.push((run, lengths));
+    }
+    Ok(located)
+}
+
+fn token_bytes(task: &Task) -> u64 {
+    task.listing.schemas[0][0].kind.dtype().map_or(1, Dtype::bytes) as u64
+}
+
+/// Where an `.idx` file has a document's length.
+fn length_at(document: u64) -> u64 {
+    MEGATRON_HEADER_BYTES + 4 * document
+}
+
+/// Where it has a document's offset. The offsets follow the lengths.
+fn offset_at(index: &SourceFile, header: &[u8], document: u64) -> Result<u64> {
+    Ok(length_at(count_documents(index, header)?) + 8 * document)
+}
+
+fn count_documents(index: &SourceFile, header: &[u8]) -> Result<u64> {
+    let documents = u64_at(header, 18);
+    if documents > (index.version.bytes - MEGATRON_HEADER_BYTES) / 12 {
+        let problem = format_args!("it is too short for {documents} documents");
+        return Err(Error::corrupt(&index.path, problem));
+    }
+    Ok(documents)
+}
+
+fn parse_lengths(stored: &[u8]) -> Vec<u32> {
+    stored.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()
+}
+
+fn not_back_to_back(index: &SourceFile) -> Error {
+    Error::corrupt(&index.path, "its documents are not back to back")
 }
 
 impl Unindexed for Tokens {
@@ -245,15 +335,9 @@ fn survey_megatron(file: &SourceFile, head: &[u8], interrupt: Interrupt) -> Resu
     let Some(&dtype) = dtype.flatten() else {
         return Err(Error::corrupt(&file.path, "it is not a Megatron index of version 1"));
     };
-    let documents = u64_at(head, 18);
-    if documents > (file.version.bytes - MEGATRON_HEADER_BYTES) / 12 {
-        return Err(Error::corrupt(
-            &file.path,
-            format_args!("it is too short for {documents} documents"),
-        ));
-    }
+    let documents = count_documents(file, head)?;
     let mut cuts = Vec::<(u32, u64)>::new();
-    let lengths = MEGATRON_HEADER_BYTES..MEGATRON_HEADER_BYTES + 4 * documents;
+    let lengths = length_at(0)..length_at(documents);
     file.stream(lengths, None, interrupt, |input| {
         let mut input = std::io::BufReader::new(input);
         (0..documents).try_for_each(|_| {

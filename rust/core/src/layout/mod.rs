@@ -41,21 +41,15 @@ impl Layout {
     /// Checks that a shard's own header agrees with the index.
     pub fn check(self, shard: &Bytes, samples: u32) -> Result<(), Flaw> {
         let size = shard.size();
-        let end = match self {
-            Self::Rows => size - size % samples as usize,
-            Self::Records => records::end(shard, samples),
+        match self {
+            Self::Rows => check_end(size - size % samples as usize, size),
+            Self::Records => check_end(records::end(shard, samples), size),
             Self::Mds | Self::Chunk => {
-                let stored = shard.u32_at(0).unwrap_or(0);
-                if stored != samples as usize {
-                    return Err(format!("it holds {stored} samples, but the index says {samples}"));
-                }
-                shard.u32_at(offset_at(samples)).unwrap_or(0)
+                let word = |range: Range<u64>| shard.u32_at(range.start as usize).unwrap_or(0);
+                let [count, end] = header_ranges(samples).map(word);
+                check_header(count, end, samples, size)
             }
-        };
-        if end != size {
-            return Err(format!("its samples end at byte {end}, but it has {size} bytes"));
         }
-        Ok(())
     }
 
     /// All the bytes that [`Layout::record`] reads to find samples.
@@ -146,6 +140,26 @@ fn offset_at(index: u32) -> usize {
 
 pub(crate) fn table_bytes(samples: u32) -> usize {
     offset_at(samples) + WORD
+}
+
+/// Where a table has its number of samples, and the end of the last.
+pub fn header_ranges(samples: u32) -> [Range<u64>; 2] {
+    [0, offset_at(samples)].map(|at| at as u64..(at + WORD) as u64)
+}
+
+/// What [`Layout::check`] does, from the numbers at [`header_ranges`] alone.
+pub fn check_header(count: usize, end: usize, samples: u32, size: usize) -> Result<(), Flaw> {
+    if count != samples as usize {
+        return Err(format!("it holds {count} samples, but the index says {samples}"));
+    }
+    check_end(end, size)
+}
+
+fn check_end(end: usize, size: usize) -> Result<(), Flaw> {
+    if end != size {
+        return Err(format!("its samples end at byte {end}, but it has {size} bytes"));
+    }
+    Ok(())
 }
 
 /// The bytes of a table that say where a sample is, for reading it without the rest.

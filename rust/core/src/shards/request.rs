@@ -24,7 +24,7 @@ pub enum Effort {
 /// A shard to load. One request lasts through all the attempts to load it.
 pub struct Request {
     pub number: u32,
-    /// The samples to keep in the cache, if it has no room for all.
+    /// The samples to keep in the cache or the pool, if that has no room for all.
     pub subset: Option<Arc<Subset>>,
     /// Whether only a sample or two of it will be read.
     pub is_for_indexing: bool,

@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::format::ShardInfo;
 use crate::sys::mapping::Bytes;
 
-const ROW_BYTES: usize = 2 * size_of::<u32>();
+pub(super) const ROW_BYTES: usize = 2 * size_of::<u32>();
 
 pub struct Subset {
     /// Ascending, each once.
@@ -27,8 +28,9 @@ impl Subset {
     }
 
     /// About how large its extract is.
-    pub fn expected_bytes(&self, sample_bytes: u64) -> u64 {
-        self.indices.len() as u64 * (sample_bytes + ROW_BYTES as u64)
+    pub fn expected_bytes(&self, shard: ShardInfo) -> u64 {
+        let sample_bytes = shard.raw.bytes.div_ceil(shard.samples.into());
+        sample_bytes.saturating_add(ROW_BYTES as u64).saturating_mul(self.indices.len() as u64)
     }
 
     /// Appends the table to its `records`, which end at `ends`. `None` if they are too large.

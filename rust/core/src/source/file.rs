@@ -18,7 +18,7 @@ use crate::sys::mapping::Bytes;
 /// Small enough to stay in the CPU's cache between decoding and writing.
 const PIECE_BYTES: usize = 1 << 17;
 /// From here on, several requests are quicker than one.
-const LONG_RANGE_BYTES: u64 = 16 << 20;
+pub(super) const LONG_RANGE_BYTES: u64 = 16 << 20;
 
 type Observer<'a> = &'a mut dyn FnMut(&[u8]);
 

@@ -2,6 +2,7 @@
 
 mod directory;
 mod file;
+pub mod ranges;
 pub mod remote;
 
 use std::io::Read;

@@ -1,36 +1,31 @@
 //! Parquet. A shard is one or more row groups, of which only the chosen columns are fetched.
 
+mod footer;
 mod pages;
 mod thrift;
 
 use std::ops::Range;
 
-use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
-};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, RowSelection};
 use parquet::arrow::{
     ARROW_SCHEMA_META_KEY, FieldLevels, ProjectionMask, parquet_to_arrow_field_levels,
 };
 use parquet::basic::Type;
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader, RowGroupMetaData};
+use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::survey::Piece;
-use super::{Format, Listing, Opening, Part, SHARD_BYTES, Task, Unindexed, arrow, refusal};
+use super::{Format, Listing, Opening, Part, SHARD_BYTES, Task, Unindexed, arrow, refusal, runs};
 use crate::error::{Error, Interrupt, Result};
 use crate::io::buffer::{UNCHECKED_BYTES, check_room};
 use crate::layout::schema::Schema;
-use crate::layout::tagged::{MAX_DEPTH, too_deep};
 use crate::layout::{Layout, Records, records};
-use crate::source::{Found, SourceFile};
+use crate::source::Found;
 
-/// Most footers fit, and so come with one request.
-const TAIL_BYTES: u64 = 64 << 10;
 /// What is decoded at once stays in the CPU's cache.
 const BATCH_BYTES: u64 = 256 << 10;
 const MAX_BATCH_ROWS: u64 = 4096;
-const MAX_FOOTER_BYTES: u32 = 512 << 20;
 
 pub struct Parquet;
 
@@ -62,9 +57,14 @@ impl Format for Parquet {
         true
     }
 
+    fn grains(&self, part: &Part, samples: u32) -> Option<u32> {
+        Some((part.span.end - part.span.start).clamp(1, samples.into()) as u32)
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
         let Task { file, part, info, interrupt, .. } = *task;
-        let metadata = parse_footer(file, &read_footer(file, interrupt)?)?;
+        let read_footer = || footer::parse(file, &footer::read(file, interrupt)?);
+        let metadata = footer::kept(file).map_or_else(read_footer, Ok)?;
         let features = arrow::features(metadata.schema());
         let fields = metadata.schema().fields().iter().enumerate();
         let chosen = fields.filter(|(_, field)| task.column(field.name()).is_some());
@@ -81,17 +81,56 @@ impl Format for Parquet {
         let (file, span) =
             (&**metadata.metadata(), part.span.start as usize..part.span.end as usize);
         let groups = file.row_groups().get(span).ok_or_else(|| Error::changed(&task.file.path))?;
-        for group in groups.iter().filter(|group| group.num_rows() > 0) {
-            let group = pages::RowGroup { file, group, columns: fetch(task, group, &mask)? };
-            let batches =
-                ParquetRecordBatchReader::try_new_with_row_groups(&levels, &group, rows, None);
-            for batch in batches.map_err(|cause| undecodable(task, cause))? {
-                let batch = batch.map_err(|cause| undecodable(task, cause))?;
-                arrow::write(&batch, &features, task, out)?;
+        let wanted = select_rows(task, groups)?;
+        // One at a time they stay in the CPU's cache, but a server is better asked for all at once.
+        let is_joint = task.chosen.is_some() && !task.file.source.is_mounted();
+        for wanted in wanted.chunks(if is_joint { wanted.len().max(1) } else { 1 }) {
+            let groups = Vec::from_iter(wanted.iter().map(|&(group, _)| group));
+            for (&(group, ref selection), columns) in
+                wanted.iter().zip(fetch(task, &groups, &mask)?)
+            {
+                let (group, selection) =
+                    (pages::RowGroup { file, group, columns }, selection.clone());
+                let batches = ParquetRecordBatchReader::try_new_with_row_groups(
+                    &levels, &group, rows, selection,
+                );
+                for batch in batches.map_err(|cause| undecodable(task, cause))? {
+                    let batch = batch.map_err(|cause| undecodable(task, cause))?;
+                    arrow::write(&batch, &features, task, out)?;
+                }
             }
+        }
+        // Only now, so that a footer that was damaged on its way is fetched again.
+        if task.chosen.is_some_and(|chosen| chosen.len() == out.count()) {
+            footer::keep(task.file, metadata);
         }
         Ok(())
     }
+}
+
+/// The row groups to read, each with the rows to take of it unless those are all.
+fn select_rows<'a>(
+    task: &Task,
+    groups: &'a [RowGroupMetaData],
+) -> Result<Vec<(&'a RowGroupMetaData, Option<RowSelection>)>> {
+    let groups = groups.iter().filter(|group| group.num_rows() > 0);
+    let Some(mut rest) = task.chosen else {
+        return Ok(groups.map(|group| (group, None)).collect());
+    };
+    let (mut wanted, mut start) = (Vec::new(), 0_usize);
+    for group in groups {
+        let rows = group.num_rows() as usize;
+        let end = start.saturating_add(rows);
+        let (own, later) = rest.split_at(rest.partition_point(|&index| (index as usize) < end));
+        let in_group = |run: Range<u32>| run.start as usize - start..run.end as usize - start;
+        let select =
+            || RowSelection::from_consecutive_ranges(runs(own).into_iter().map(in_group), rows);
+        if !own.is_empty() {
+            wanted.push((group, (own.len() < rows).then(select)));
+        }
+        (start, rest) = (end, later);
+    }
+    task.check_count(start, task.info.samples as usize).map(|()| wanted)
 }
 
 impl Unindexed for Parquet {
@@ -121,8 +160,8 @@ impl Unindexed for Parquet {
 }
 
 fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
-    let footer = read_footer(file, interrupt)?;
-    let metadata = parse_footer(file, &footer)?;
+    let footer = footer::read(file, interrupt)?;
+    let metadata = footer::parse(file, &footer)?;
     let (schema, mut cuts) = (arrow::describe(metadata.schema(), true), Vec::<Cut>::new());
     let names: std::collections::BTreeSet<_> = schema.iter().map(|column| &column.name).collect();
     if names.len() < schema.len() {
@@ -170,46 +209,6 @@ fn decoded_bytes(column: &ColumnChunkMetaData) -> i64 {
     column.uncompressed_size().max(text).max(column.num_values().saturating_mul(width))
 }
 
-fn not_parquet(file: &SourceFile, cause: impl std::fmt::Display) -> Error {
-    Error::corrupt(&file.path, format_args!("it is not a whole Parquet file ({cause})"))
-}
-
-fn read_footer(file: &SourceFile, interrupt: Interrupt) -> Result<Vec<u8>> {
-    let failed = |cause| not_parquet(file, cause);
-    let size = file.version.bytes;
-    let tail = file.read_range(size.saturating_sub(TAIL_BYTES)..size, interrupt)?;
-    let (tail, len) = match tail.split_last_chunk() {
-        Some((tail, &[a, b, c, d, b'P', b'A', b'R', b'1'])) => {
-            (tail, u32::from_le_bytes([a, b, c, d]))
-        }
-        Some((_, [.., b'P', b'A', b'R', b'E'])) => {
-            return Err(refusal(&file.path, "it is encrypted"));
-        }
-        _ => return Err(failed("it does not end as one")),
-    };
-    let start = (size - 8).checked_sub(len.into()).ok_or_else(|| failed("its footer is cut"))?;
-    if len > MAX_FOOTER_BYTES {
-        return Err(failed("its footer is above the limit of 512 MiB"));
-    }
-    check_room(len.into(), file.path.display())?;
-    match tail.len().checked_sub(len as usize) {
-        Some(start) => Ok(tail[start..].to_vec()),
-        None => file.read_range(start..size - 8, interrupt),
-    }
-}
-
-fn parse_footer(file: &SourceFile, footer: &[u8]) -> Result<ArrowReaderMetadata> {
-    // A list takes two levels.
-    if thrift::nesting(footer).ok_or_else(|| not_parquet(file, "its footer is malformed"))?
-        > 2 * MAX_DEPTH + 1
-    {
-        return Err(refusal(&file.path, too_deep()));
-    }
-    ParquetMetaDataReader::decode_metadata(footer)
-        .and_then(|found| ArrowReaderMetadata::try_new(found.into(), ArrowReaderOptions::new()))
-        .map_err(|cause| not_parquet(file, cause))
-}
-
 /// The chosen columns, with the types that the survey found.
 fn levels(
     metadata: &ArrowReaderMetadata,
@@ -221,28 +220,33 @@ fn levels(
     parquet_to_arrow_field_levels(metadata.parquet_schema(), mask, types)
 }
 
-/// The stored bytes of each column, or none for one that is not chosen.
+/// For each group, the stored bytes of each column, or none for one that is not chosen.
 fn fetch(
     task: &Task,
-    group: &RowGroupMetaData,
+    groups: &[&RowGroupMetaData],
     mask: &ProjectionMask,
-) -> Result<Vec<bytes::Bytes>> {
+) -> Result<Vec<Vec<bytes::Bytes>>> {
     let Task { file, interrupt, .. } = *task;
-    let chosen = group.columns().iter().enumerate().filter(|(at, _)| mask.leaf_included(*at));
-    let ranges: Option<Vec<_>> = chosen.clone().map(|(_, column)| byte_range(column)).collect();
+    let chosen = groups.iter().enumerate().flat_map(|(number, group)| {
+        let columns = group.columns().iter().enumerate().filter(|(at, _)| mask.leaf_included(*at));
+        columns.map(move |(at, column)| (number, at, column))
+    });
+    let ranges: Option<Vec<_>> = chosen.clone().map(|(.., column)| byte_range(column)).collect();
     let total =
         |ranges: &[Range<u64>]| ranges.iter().map(|r| r.end - r.start).fold(0, u64::saturating_add);
     let ranges = ranges.filter(|ranges| total(ranges) <= file.version.bytes);
     let ranges = ranges.ok_or_else(|| undecodable(task, "their columns do not fit in the file"))?;
     check_room(total(&ranges), file.path.display())?;
-    let (mut columns, mut page_bytes) = (vec![bytes::Bytes::new(); group.num_columns()], 0);
-    for ((at, column), stored) in chosen.zip(file.read_ranges(&ranges, interrupt)?) {
-        page_bytes +=
+    let empty = |group: &&RowGroupMetaData| vec![bytes::Bytes::new(); group.num_columns()];
+    let (mut columns, mut page_bytes) =
+        (Vec::from_iter(groups.iter().map(empty)), vec![0; groups.len()]);
+    for ((number, at, column), stored) in chosen.zip(file.read_ranges(&ranges, interrupt)?) {
+        page_bytes[number] +=
             pages::largest_page(column, &stored).map_err(|flaw| undecodable(task, flaw))?;
-        columns[at] = stored.into();
+        columns[number][at] = stored.into();
     }
-    // Each column has one page decompressed at a time.
-    check_room(page_bytes, file.path.display()).map(|()| columns)
+    // Each column of one group has one page decompressed at a time.
+    check_room(page_bytes.into_iter().max().unwrap_or(0), file.path.display()).map(|()| columns)
 }
 
 /// `None` for a negative number, on which the library's method of this name panics.

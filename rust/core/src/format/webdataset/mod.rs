@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use self::members::{Member, check_end, each_member, not_a_tar};
 use super::json::BYTE_ORDER_MARK;
+use super::marks::{self, Mark};
 use super::survey::Piece;
 use super::{
     Format, Listing, MAX_COLUMNS, Opening, Part, SHARD_BYTES, Task, Unindexed, json_values, refusal,
@@ -42,6 +43,7 @@ struct Cut {
     start: u64,
     samples: u32,
     bytes: u64,
+    marks: Vec<Mark>,
 }
 
 impl Format for WebDataset {
@@ -53,8 +55,12 @@ impl Format for WebDataset {
         "WebDataset"
     }
 
+    fn grains(&self, part: &Part, _: u32) -> Option<u32> {
+        Some(part.marks.len() as u32 + 1)
+    }
+
     fn rewrite(&self, task: &Task, out: &mut Records) -> Result<()> {
-        let Task { file, part, schema, interrupt, .. } = *task;
+        let Task { file, part, schema, .. } = *task;
         let places: FxHashMap<_, _> = schema.iter().map(|column| &*column.name).zip(0..).collect();
         let [key_at, url_at] = ["__key__", "__url__"].map(|name| task.column(name));
         // Which columns the open sample has, and what is wrong with it.
@@ -71,12 +77,18 @@ impl Format for WebDataset {
             }
             out.end(flaw)
         };
-        file.stream(part.span.clone(), None, interrupt, |input| {
-            let mut input =
-                if part.span.start == 0 { unpacked(file, input)?.0 } else { Box::new(input) };
-            each_member(file, &mut input, part.span.start, |member| {
+        marks::read_sections(task, None, |input, start| {
+            let (at, mut index) = (part.span.start + u64::from(start.offset), start.sample);
+            let mut input = if at == 0 { unpacked(file, input)?.0 } else { Box::new(input) };
+            each_member(file, &mut input, at, |member| {
                 if member.is_new_sample {
-                    close(open.replace((vec![false; schema.len()], None)), out)?;
+                    close(open.take(), out)?;
+                    let is_chosen = task.is_chosen(index);
+                    index = index.saturating_add(1);
+                    if !is_chosen {
+                        return Ok(());
+                    }
+                    open = Some((vec![false; schema.len()], None));
                     out.begin();
                     key_at.inspect(|&at| out.put_bytes(at, member.key.as_bytes()));
                     url_at.inspect(|&at| out.put_bytes(at, file.path.to_string_lossy().as_bytes()));
@@ -109,7 +121,8 @@ impl Format for WebDataset {
                     ));
                 }
                 failure.map_or(Ok(()), |cause| Err(not_a_tar(file, cause)))
-            })
+            })?;
+            Ok(index - start.sample)
         })?;
         close(open, out)
     }
@@ -143,8 +156,9 @@ impl Unindexed for WebDataset {
             listing.note_surveyed(digest);
             let mut whole = listing.note([(&*file.name, &file.version)], opening.nonce);
             let ends = cuts.iter().skip(1).map(|cut| cut.start).chain([file.version.bytes]);
-            for (&Cut { start, samples, bytes }, end) in cuts.iter().zip(ends) {
-                let part = Part { span: start..end, stored_bytes: end - start, ..whole.clone() };
+            for (&Cut { start, samples, bytes, ref marks }, end) in cuts.iter().zip(ends) {
+                let (stored_bytes, marks) = (end - start, marks[..].into());
+                let part = Part { span: start..end, stored_bytes, marks, ..whole.clone() };
                 let bytes = bytes + overhead(samples.into(), schema.len());
                 listing.push_part(&file.name, number, samples, bytes, part);
                 whole.first += u64::from(samples);
@@ -262,6 +276,9 @@ fn survey(Piece { file, .. }: &Piece, interrupt: Interrupt) -> Result<Survey> {
             cuts.push(Cut { start, ..Cut::default() });
         }
         let cut = cuts.last_mut().expect("a sample has begun");
+        if member.is_new_sample && !is_compressed {
+            marks::note(&mut cut.marks, cut.samples, member.start - cut.start, 0);
+        }
         cut.bytes += member.bytes.min(MAX_RECORD_BYTES as u64);
         cut.samples = cut.samples.saturating_add(member.is_new_sample.into());
         if fields.len() > MAX_COLUMNS {

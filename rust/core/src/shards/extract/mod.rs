@@ -7,18 +7,22 @@
 //! |---|---|---|---|
 //! | The shard is still downloading | One chunk's | File | Private memory |
 //! | Each sample is a file of its own | One chunk's | File | Private memory |
-//! | The cache is too small for whole windows | One phase's | Whole | The cache |
+//! | The cache or the pool is too small for whole windows | One phase's | Either | There |
 //! | Neither the pool nor the cache has room | One stretch's | Whole | Private memory |
 
 mod ranges;
 
-use super::shard::{Residence, Shard};
-use super::subset::Subset;
+use super::shard::{Residence, Shard, TRUNCATED};
+use super::subset::{ROW_BYTES, Subset};
 use crate::catalog::Catalog;
 use crate::catalog::stream_files::ShardFile;
 use crate::error::{Error, Interrupt, Result};
-use crate::format::Task;
-use crate::layout::Records;
+use crate::format::{Part, runs};
+use crate::source::SourceFile;
+use crate::sys::mapping::install_sigbus_handler;
+
+/// An extract's table counts bytes in a `u32`, and its size is known only roughly beforehand.
+const MAX_EXPECTED_BYTES: u64 = 2 << 30;
 
 /// Says which samples to take from what.
 pub struct Extract<'a> {
@@ -30,16 +34,43 @@ pub struct Extract<'a> {
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
     Whole(&'a Shard),
-    /// Only the samples are read from the source. So the shard must have a file for each sample,
-    /// or an open table (see `ShardInfo::has_open_table`).
+    /// Only the samples are taken from the source, and checked by their checksums if they have
+    /// any. So the shard must have an open table, be a slice, or be of a format that has grains.
     File(&'a ShardFile),
 }
 
 /// Records back to back, and where each ends.
-#[derive(Default)]
 struct Gathered {
     bytes: Vec<u8>,
     ends: Vec<usize>,
+}
+
+impl Gathered {
+    /// With room for the extract's table too.
+    fn with_room(record_bytes: usize, samples: usize) -> Result<Self> {
+        let (mut bytes, size) = (Vec::new(), record_bytes + samples * ROW_BYTES);
+        bytes.try_reserve_exact(size).map_err(|_| no_memory(size))?;
+        Ok(Self { bytes, ends: Vec::new() })
+    }
+}
+
+/// Whether [`Input::File`] can give these samples, checked as well as the whole shard would be, and
+/// at less cost.
+pub fn is_best_from_file(
+    catalog: &Catalog,
+    number: u32,
+    subset: &Subset,
+    file: &SourceFile,
+) -> bool {
+    let (info, listing) = (catalog.shard(number), &catalog.stream_of(number).listing);
+    subset.expected_bytes(info) <= MAX_EXPECTED_BYTES
+        && match info.part.filter(|part| part.is_rewritten()) {
+            // Even a format that has to read all of the shard then decodes only these samples.
+            Some(part) => listing.format.grains(part, info.samples).is_some(),
+            None => {
+                listing.grains(&info) > 1 && info.is_cheaper_by_range(file, &runs(&subset.indices))
+            }
+        }
 }
 
 impl Extract<'_> {
@@ -60,56 +91,58 @@ impl Extract<'_> {
     }
 
     fn read_all(all: &[Self], catalog: &Catalog, interrupt: Interrupt) -> Result<Vec<Vec<u8>>> {
+        let is_rewritten = |number| catalog.shard(number).part.is_some_and(Part::is_rewritten);
         let mut by_range = Vec::new();
-        for Self { number, subset, input } in all {
+        for &Self { number, subset, input } in all {
             if let Input::File(ShardFile { file, .. }) = input
-                && !has_file_per_sample(*number, catalog)
+                && !is_rewritten(number)
             {
-                by_range.extend(subset.indices.iter().map(|&index| (*number, file, index)));
+                let (info, runs) = (catalog.shard(number), runs(&subset.indices));
+                by_range.push(ranges::Wanted { info, file, runs });
             }
         }
-        let mut fetched = ranges::read_records(&by_range, catalog, interrupt)?.into_iter();
+        let mut fetched = ranges::read_records(&by_range, interrupt)?.into_iter();
         let read = |extract: &Self| {
             let Gathered { bytes, ends } = match extract.input {
                 Input::Whole(shard) => extract.copy_from(shard)?,
-                Input::File(file) if has_file_per_sample(extract.number, catalog) => {
-                    extract.read_sample_files(file, catalog, interrupt)?
+                Input::File(file) if is_rewritten(extract.number) => {
+                    extract.rewrite(file, catalog, interrupt)?
                 }
-                Input::File(_) => join(fetched.by_ref().take(extract.subset.indices.len())),
+                Input::File(_) => fetched.next().expect("each such extract was fetched"),
             };
-            let size = bytes.len() as u64;
-            let bytes = extract.subset.append_table(bytes, &ends);
-            bytes.ok_or_else(|| Error::out_of_memory(size, "some samples of a shard"))
+            let size = bytes.len();
+            extract.subset.append_table(bytes, &ends).ok_or_else(|| no_memory(size))
         };
         all.iter().map(read).collect()
     }
 
     fn copy_from(&self, shard: &Shard) -> Result<Gathered> {
         let (mut bytes, mut ends) = (Vec::new(), Vec::with_capacity(self.subset.indices.len()));
+        install_sigbus_handler();
         for &index in &self.subset.indices {
             let failed = || Error::corrupt(&shard.path, format_args!("cannot copy sample {index}"));
             shard.append_record(index, &mut bytes).ok_or_else(failed)?;
             ends.push(bytes.len());
         }
+        if !shard.is_intact() {
+            return Err(Error::corrupt(&shard.path, TRUNCATED));
+        }
         Ok(Gathered { bytes, ends })
     }
 
-    fn read_sample_files(
+    fn rewrite(
         &self,
-        first: &ShardFile,
+        file: &ShardFile,
         catalog: &Catalog,
         interrupt: Interrupt,
     ) -> Result<Gathered> {
-        let task = catalog.task(self.number, first, interrupt).expect("such a shard is a part");
-        let task = Task { chosen: Some(&self.subset.indices), ..task };
+        let task = catalog.task(self.number, file, interrupt).expect("such a shard is a part");
         let mut bytes = Vec::new();
-        let mut append = |piece: &[u8]| {
+        let ends = task.run_for(&self.subset.indices, &mut |piece| {
+            bytes.try_reserve(piece.len()).map_err(|_| no_memory(bytes.len() + piece.len()))?;
             bytes.extend_from_slice(piece);
             Ok(())
-        };
-        let mut out = Records::new(task.schema.len(), &mut append);
-        task.listing.format.rewrite(&task, &mut out)?;
-        let ends = out.into_ends()?;
+        })?;
         Ok(Gathered { bytes, ends })
     }
 
@@ -134,11 +167,6 @@ fn has_file_per_sample(number: u32, catalog: &Catalog) -> bool {
     catalog.stream_of(number).listing.format.has_file_per_sample()
 }
 
-fn join(records: impl Iterator<Item = Vec<u8>>) -> Gathered {
-    let mut joined = Gathered::default();
-    for record in records {
-        joined.bytes.extend(record);
-        joined.ends.push(joined.bytes.len());
-    }
-    joined
+fn no_memory(bytes: usize) -> Error {
+    Error::out_of_memory(bytes as u64, "some samples of a shard")
 }

@@ -3,10 +3,12 @@
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::ShardLoader;
+use super::extracts::Extraction;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::shards::extract::{Extract, Input};
+use crate::io::Sink;
 use crate::shards::request::Request;
 use crate::shards::shard::{Residence, Shard};
+use crate::shards::subset::Subset;
 use crate::source::SourceFile;
 use crate::storage::Outcome;
 use crate::storage::cache::{Cache, Name};
@@ -16,8 +18,12 @@ use crate::sys::locked;
 impl ShardLoader {
     /// Whether the shard needs no download.
     pub fn is_cached(&self, request: &Request, interrupt: Interrupt) -> Result<bool> {
-        let name = self.cache_name(request, interrupt)?;
-        Ok(self.catalog.cache.as_ref().is_some_and(|cache| cache.contains(name))
+        let contains = |subset| {
+            let name = self.cache_name(request, subset, interrupt)?;
+            Ok(self.catalog.cache.as_ref().is_some_and(|cache| cache.contains(name)))
+        };
+        Ok(contains(request.subset.as_deref())?
+            || request.subset.is_some() && contains(None)?
             || self.find_own_copy(request.number).is_some())
     }
 
@@ -31,22 +37,55 @@ impl ShardLoader {
         if let Some(shard) = self.map_own_copy(number, interrupt) {
             return Ok(Outcome::Got(shard));
         }
-        let (name, info) = (self.cache_name(request, interrupt)?, self.catalog.shard(number));
-        let sample_bytes = info.raw.bytes.div_ceil(info.samples.into());
-        let bytes = subset.map_or(info.raw.bytes, |subset| subset.expected_bytes(sample_bytes));
-        let (job, mut whole) = (self.pool.first_region(), None);
-        let cached =
-            cache.open_or_fill(name, bytes, job.as_deref(), interrupt, |interrupt, sink| {
-                let Some(subset) = subset else { return self.decode(request, interrupt, sink) };
-                let input = Input::Whole(whole.insert(self.decode_privately(request, interrupt)?));
-                let extract = Extract { number, subset, input }.read(&self.catalog, interrupt);
-                // A damaged shard stays whole, so that the error comes with the damaged sample.
-                sink(&extract.map_err(|error| Error::new(Kind::NoRoom, error))?)
-            })?;
-        if let (Outcome::NoRoom, Some(whole)) = (&cached, whole) {
-            return Ok(Outcome::Got(whole));
+        let name = self.cache_name(request, subset, interrupt)?;
+        let Some(subset) = subset else {
+            let bytes = self.catalog.shard(number).raw.bytes;
+            let decode = |interrupt: Interrupt, sink: Sink| self.decode(request, interrupt, sink);
+            return self.open_or_fill(cache, request, None, (name, bytes), interrupt, decode);
+        };
+        let whole = match cache.contains(name) {
+            true => None,
+            false => self.open_whole(cache, request, interrupt)?,
+        };
+        let extraction = Extraction::new(self, request, subset, whole);
+        let entry = (name, subset.expected_bytes(self.catalog.shard(number)));
+        let fill = |interrupt: Interrupt, sink: Sink| extraction.fill(interrupt, sink);
+        let stored = self.open_or_fill(cache, request, Some(subset), entry, interrupt, fill)?;
+        Ok(extraction.or_whole(stored))
+    }
+
+    /// The whole shard, if the cache has it.
+    fn open_whole(
+        &self,
+        cache: &Cache,
+        request: &Request,
+        interrupt: Interrupt,
+    ) -> Result<Option<Shard>> {
+        let name = self.cache_name(request, None, interrupt)?;
+        if !cache.contains(name) {
+            return Ok(None);
         }
-        let source = request.known_file().filter(|_| info.stored().hash.is_none());
+        let decline = |_: Interrupt, _: Sink| Err(Error::new(Kind::NoRoom, "it has been evicted"));
+        Ok(match self.open_or_fill(cache, request, None, (name, 0), interrupt, decline)? {
+            Outcome::Got(whole) => Some(whole),
+            Outcome::Later | Outcome::NoRoom => None,
+        })
+    }
+
+    /// [`Cache::open_or_fill`] for the whole shard, or the extract of `subset`.
+    fn open_or_fill(
+        &self,
+        cache: &Cache,
+        request: &Request,
+        subset: Option<&Subset>,
+        (name, expected_bytes): (Name, u64),
+        interrupt: Interrupt,
+        fill: impl FnOnce(Interrupt, Sink) -> Result<()>,
+    ) -> Result<Outcome<Shard>> {
+        let (number, job) = (request.number, self.pool.first_region());
+        let cached = cache.open_or_fill(name, expected_bytes, job.as_deref(), interrupt, fill)?;
+        let has_hash = self.catalog.shard(number).stored().hash.is_some();
+        let source = request.known_file().filter(|_| !has_hash);
         cached.and_then(|bytes| {
             let file = source.map(|found| found.file.clone());
             let shard = Shard::new(&self.catalog, number, file, bytes, Residence::Cache, subset);
@@ -55,7 +94,12 @@ impl ShardLoader {
     }
 
     /// It depends on the hash in the index, or without one on the file's version.
-    fn cache_name(&self, request: &Request, interrupt: Interrupt) -> Result<Name> {
+    fn cache_name(
+        &self,
+        request: &Request,
+        subset: Option<&Subset>,
+        interrupt: Interrupt,
+    ) -> Result<Name> {
         let number = request.number;
         let (files, info) = (self.catalog.files_of(number), self.catalog.shard(number));
         let content = match info.stored().hash {
@@ -67,7 +111,7 @@ impl ShardLoader {
                 format!("{} {}", version.tag, u64::from(version.is_vague) * files.built_on.nonce)
             }
         };
-        let subset = request.subset.as_ref().map(|subset| subset.id);
+        let subset = subset.map(|subset| subset.id);
         let text = format!("{content} {} {subset:?} {}", info.raw.bytes, info.stored().name);
         let key = xxh3_128(text.as_bytes()) ^ self.part_hash(number);
         Ok(Name { source: files.source.identity(), key })

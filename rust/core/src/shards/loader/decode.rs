@@ -22,27 +22,35 @@ impl ShardLoader {
     /// [`Kind::Lost`].
     pub(super) fn decode(&self, request: &Request, interrupt: Interrupt, sink: Sink) -> Result<()> {
         let found @ ShardFile { file, is_compressed } = request.file(&self.catalog, interrupt)?;
-        let number = request.number;
-        self.check_not_damaged(number, file)?;
-        let activity =
-            if file.source.is_mounted() { Activity::Decoding } else { Activity::Downloading };
-        let _activity = self.activities.begin(number, activity);
-        let info = self.catalog.shard(number);
-        let decoded = match self.catalog.task(number, found, interrupt) {
+        let (number, info) = (request.number, self.catalog.shard(request.number));
+        self.counting_damage(number, file, || match self.catalog.task(number, found, interrupt) {
             Some(task) => task.run(sink),
             None => {
                 let (compression, listed) = info.as_found(*is_compressed);
                 file.decode(listed, compression, info.raw.bytes, interrupt, sink)
             }
-        };
-        match decoded {
+        })
+    }
+
+    /// Runs `read`, unless the file has been found damaged too often.
+    pub(super) fn counting_damage<T>(
+        &self,
+        number: u32,
+        file: &SourceFile,
+        read: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.check_not_damaged(number, file)?;
+        let activity =
+            if file.source.is_mounted() { Activity::Decoding } else { Activity::Downloading };
+        let _activity = self.activities.begin(number, activity);
+        match read() {
             Err(error) if error.kind == Kind::Corrupt => {
                 let identity = self.identity(number, file);
                 locked(&self.damaged).entry(identity).or_insert((0, error)).0 += 1;
                 self.check_not_damaged(number, file)?;
                 Err(Error::new(Kind::Lost, "the download was damaged"))
             }
-            decoded => decoded,
+            read => read,
         }
     }
 

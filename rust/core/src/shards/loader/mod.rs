@@ -2,6 +2,8 @@
 
 mod cached;
 mod decode;
+mod extracts;
+mod pooled;
 
 use std::sync::{Arc, Mutex};
 
@@ -18,7 +20,7 @@ use crate::error::{Error, Interrupt, Kind, Result};
 use crate::format::Part;
 use crate::source::SourceFile;
 use crate::storage::Outcome;
-use crate::storage::pool::{JobSettings, Key, Pool};
+use crate::storage::pool::{JobSettings, Pool};
 use crate::sys::mapping::Bytes;
 
 pub struct ShardLoader {
@@ -103,7 +105,7 @@ impl ShardLoader {
         }
         match (self.load_cached(cache, request, interrupt), caching, effort) {
             (Ok(Outcome::NoRoom), Caching::Always, Effort::Anywhere) => {
-                self.decode_privately(request, interrupt).map(Outcome::Got)
+                self.load_privately(request, interrupt).map(Outcome::Got)
             }
             (Ok(Outcome::NoRoom), _, Effort::Anywhere) => {
                 self.load_uncached(request, effort, interrupt)
@@ -133,18 +135,11 @@ impl ShardLoader {
             let is_on_network = self.catalog.files_of(number).is_on_network;
             return self.map(number, file, is_on_network).map(Outcome::Got);
         }
-        let hash = self.identity(number, file);
-        let key = Key { hash, bytes: info.raw.bytes, is_estimate: is_rewritten };
-        self.check_not_damaged(number, file)?;
-        let pooled = match effort {
-            Effort::OnlyIfPooled => self.pool.open(key).map_or(Outcome::Later, Outcome::Got),
-            _ => self.pool.open_or_fill(key, |sink| self.decode(request, interrupt, sink))?,
-        };
-        match pooled {
+        match self.load_pooled(request, file, effort, interrupt)? {
             Outcome::NoRoom if effort == Effort::Anywhere => {
-                self.decode_privately(request, interrupt).map(Outcome::Got)
+                self.load_privately(request, interrupt).map(Outcome::Got)
             }
-            pooled => pooled.and_then(|bytes| self.shard(number, file, bytes, Residence::Pool)),
+            pooled => Ok(pooled),
         }
     }
 
