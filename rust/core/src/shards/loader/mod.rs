@@ -4,6 +4,8 @@ mod cached;
 mod decode;
 mod extracts;
 mod pooled;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, Mutex};
 
