@@ -52,8 +52,13 @@ impl Stretches {
         let start = chunk.start - chunk.start % len;
         let Some(stretch) = locked(&self.by_start).get(&start).cloned() else { return };
         let kept = locked(&stretch.shards);
-        for (key, shard) in chunk.keys.iter().zip(&mut chunk.shards).filter(|(_, s)| s.is_none()) {
-            *shard = kept.get(&key.shard).cloned();
+        for at in Vec::from_iter(chunk.missing()) {
+            let key = chunk.keys[at];
+            // What was kept of one phase's extract lacks the samples of the next.
+            let suits = |shard: &&Arc<Shard>| {
+                key.phase.is_none() || chunk.indices_in(at).all(|index| shard.holds(index))
+            };
+            chunk.shards[at] = kept.get(&key.shard).filter(suits).cloned();
         }
     }
 
@@ -87,6 +92,7 @@ impl Feed {
         });
         let from_shard = picks[picks.partition_point(|pick| pick.shard < number)..].iter();
         let indices = from_shard.take_while(|pick| pick.shard == number).map(|pick| pick.index);
+        let indices = indices.filter(|&index| whole.holds(index));
         let extract =
             Extract { number, subset: &Subset::new(indices), input: Input::Whole(&whole) };
         // A damaged shard stays whole, so that the error comes with the damaged sample.
