@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from shmstream import MDSWriter, Stream, StreamingDataLoader, StreamingDataset, 
 from shmstream.errors import CollateError
 
 FIXTURES = Path(__file__).parent / "fixtures"
+SOURCE_SIZES = [400, 150, 90, 61]
 
 
 def write(directory, columns, samples, **options):
@@ -73,6 +75,20 @@ def mixture(directories, key=None, weights=None, **options):
 # The helpers keep the product's defaults, so a test that wants a shuffle says so.
 read_shuffled = functools.partial(read, shuffle=True)
 shuffled_mixture = functools.partial(mixture, shuffle=True)
+
+
+def by_source(seen):
+    """How many of the ids are from each directory of the `sources` fixture."""
+    found = Counter(number // 1000 for number in seen)
+    return [found[source] for source in range(len(SOURCE_SIZES))]
+
+
+def check_no_early_repeats(seen):
+    """Each of the `sources` is used up before any of its samples comes again."""
+    for source, size in enumerate(SOURCE_SIZES):
+        drawn = [number for number in seen if number // 1000 == source]
+        for start in range(0, len(drawn), size):
+            assert len(set(drawn[start : start + size])) == len(drawn[start : start + size])
 
 
 def rank_loaders(make, world_size, batch_size, state=None, **options):

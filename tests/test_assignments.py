@@ -143,7 +143,7 @@ ORDER = {
 
 @pytest.mark.parametrize("name", ORDER)
 def test_an_assigned_setting_of_the_order_is_as_good_as_the_argument(make, plain, name):
-    options = {"shuffle": True, "num_canonical_nodes": 1}
+    options = {"shuffle": True, "num_canonical_nodes": 1, "shuffle_block_size": 20}
     dataset = make(**options)
     opened = iter(DataLoader(dataset, 10))
     setattr(dataset, name, ORDER[name])
@@ -158,7 +158,7 @@ def test_an_assigned_setting_of_the_order_is_as_good_as_the_argument(make, plain
 
 
 def test_every_other_argument_is_refused_when_it_is_assigned(make):
-    assignable = {*ORDER, "batch_size", "sampling_method", "transform", "images"}
+    assignable = {*ORDER, "batch_size", "sampling_method", "order_version", "transform", "images"}
     without_effect = {"keep_zip", "predownload", "sampling_granularity", "partition_algo"}
     without_effect |= {
         "max_pre_download",

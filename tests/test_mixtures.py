@@ -6,14 +6,19 @@ import math
 from collections import Counter
 
 import pytest
+import torch
 from support import (
+    SOURCE_SIZES,
     batch_ids,
+    by_source,
+    check_no_early_repeats,
     edit_index,
     global_batches,
     ids,
     mixture,
     rank_loaders,
     shuffled_mixture,
+    write_huge,
     write_numbered,
 )
 from torch.utils.data import DataLoader
@@ -21,26 +26,13 @@ from torch.utils.data import DataLoader
 from shmstream import CombinedStreamingDataset, Stream, StreamingDataLoader, StreamingDataset
 from shmstream.errors import CheckpointError, ConfigError
 
-SIZES = [400, 150, 90, 61]
 WEIGHTS = [0.8, 0.07, 0.07, 0.07]
-
-
-def counts(seen, sources=4):
-    by_source = Counter(number // 1000 for number in seen)
-    return [by_source[source] for source in range(sources)]
-
-
-def check_no_early_repeats(seen):
-    for source, size in enumerate(SIZES):
-        drawn = [number for number in seen if number // 1000 == source]
-        for start in range(0, len(drawn), size):
-            assert len(set(drawn[start : start + size])) == len(drawn[start : start + size])
 
 
 @pytest.mark.parametrize(
     ("key", "weights", "epoch_size", "expected"),
     [
-        (None, None, None, SIZES),
+        (None, None, None, SOURCE_SIZES),
         (None, None, "1.402k", [800, 300, 180, 122]),
         ("proportion", [2, 1, 1, 0], 200, [100, 50, 50, 0]),
         ("proportion", WEIGHTS, None, [555, 49, 49, 48]),
@@ -54,9 +46,9 @@ def test_each_epoch_has_the_weights_and_goes_on_from_the_last(
 ):
     dataset = mixture(sources, key, weights, epoch_size=epoch_size, shuffle=shuffle)
     assert len(dataset) == dataset.epoch_size == sum(expected)
-    assert dataset.num_samples == sum(SIZES)
+    assert dataset.num_samples == sum(SOURCE_SIZES)
     epochs = [ids(StreamingDataLoader(dataset, 32)) for _ in range(5)]
-    assert all(counts(epoch) == expected for epoch in epochs)
+    assert all(by_source(epoch) == expected for epoch in epochs)
     check_no_early_repeats(list(itertools.chain(*epochs)))
     dataset.set_epoch(3)
     assert ids(DataLoader(dataset, 32, num_workers=2)) == epochs[3]
@@ -67,7 +59,7 @@ def test_fixed_sampling_keeps_its_samples(sources):
     first, second = (ids(StreamingDataLoader(dataset, 32)) for _ in "ab")
     assert first != second
     assert Counter(first) == Counter(second)
-    assert counts(set(first)) == [40, 150, 90, 30]
+    assert by_source(set(first)) == [40, 150, 90, 30]
     assert len({number // 10 for number in first if number < 1000}) == 40
 
 
@@ -78,14 +70,62 @@ def test_every_global_batch_has_the_weights(sources, weights, global_batch):
         shuffled_mixture, sources, "proportion", weights, epoch_size=40 * global_batch
     )
     for batch in global_batches(rank_loaders(make, 4, global_batch // 4)):
-        for count, weight in zip(counts(batch), weights, strict=True):
+        for count, weight in zip(by_source(batch), weights, strict=True):
             assert abs(count - global_batch * weight / sum(weights)) < 2
 
 
 def test_every_rank_sees_the_weights(sources):
     make = functools.partial(shuffled_mixture, sources, "proportion", [1, 1, 1, 1], epoch_size=4000)
     for loader in rank_loaders(make, 4, 16):
-        assert all(180 < count < 320 for count in counts(ids(loader)))
+        assert all(180 < count < 320 for count in by_source(ids(loader)))
+
+
+@pytest.mark.parametrize("method", ["random", "stratified", "per_stream", "device_per_stream"])
+@pytest.mark.parametrize("world_size", [2, 8, 64])
+@pytest.mark.parametrize("weights", [[8, 1, 1], [1, 1], [1] * 8 + [2] * 4])
+def test_no_rank_is_starved_of_a_stream(tmp_path, weights, world_size, method):
+    path, steps = write_huge(tmp_path, 400, 1000), 1600
+    for rank in {0, world_size // 2, world_size - 1}:
+        dataset = shuffled_mixture(
+            [path] * len(weights),
+            "proportion",
+            weights,
+            epoch_size=steps * 16 * world_size,
+            batching_method=method,
+            sample_info=True,
+            rank=rank,
+            world_size=world_size,
+        )
+        streams = torch.cat([batch["_stream"] for batch in StreamingDataLoader(dataset, 16)])
+        found = torch.bincount(streams, minlength=len(weights)) / len(streams)
+        assert found.tolist() == pytest.approx([w / sum(weights) for w in weights], rel=0.4)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_unshuffled_streams_without_weights_come_one_after_another(sources, workers):
+    dataset = mixture(sources)
+    stored = [sample["id"] for sample in dataset[:]]
+    assert ids(DataLoader(dataset, 7, num_workers=workers)) == stored == ids(DataLoader(dataset, 9))
+    assert ids(DataLoader(dataset.subset(range(390, 600, 3)), 7)) == stored[390:600:3]
+    make = functools.partial(mixture, sources, tail="exact")
+    saving = rank_loaders(make, 3, 4)
+    seen = global_batches(saving, 35)
+    seen += global_batches(rank_loaders(make, 1, 9, saving[1].state_dict()))
+    assert list(itertools.chain(*seen)) == stored
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda paths: mixture(paths, order_version=1),
+        lambda paths: mixture(paths, epoch_size=701),
+        lambda paths: mixture(paths, "repeat", [1] * 4),
+        lambda paths: mixture(paths, batching_method="per_stream"),
+        lambda paths: CombinedStreamingDataset([StreamingDataset(path) for path in paths]),
+    ],
+)
+def test_other_unshuffled_streams_are_interleaved(sources, make):
+    assert all(by_source(ids(itertools.islice(StreamingDataLoader(make(sources), 5), 20))))
 
 
 def test_every_tenth_of_an_epoch_follows_the_sizes(tmp_path):
@@ -94,7 +134,7 @@ def test_every_tenth_of_an_epoch_follows_the_sizes(tmp_path):
         write_numbered(tmp_path / "b", 3000, 100, first=1000),
     ]
     for tenth in batch_ids(StreamingDataLoader(shuffled_mixture(directories), 400)):
-        assert counts(tenth)[0] == 100
+        assert by_source(tenth)[0] == 100
 
 
 @pytest.mark.parametrize("method", ["stratified", "per_stream", "device_per_stream"])
@@ -115,23 +155,24 @@ def test_batching_methods(sources, method):
             whole = list(itertools.chain(*step))
             assert len(whole) == len(loaders) * loaders[0].batch_size
             if method == "stratified":
-                assert counts(whole) == [len(whole) * share // 8 for share in (4, 2, 1, 1)]
+                assert by_source(whole) == [len(whole) * share // 8 for share in (4, 2, 1, 1)]
             else:
                 assert all(
-                    max(counts(b)) == len(b) for b in ([whole] if method == "per_stream" else step)
+                    max(by_source(b)) == len(b)
+                    for b in ([whole] if method == "per_stream" else step)
                 )
             yield from whole
 
     loaders = rank_loaders(make, 4, 4)
     seen = list(read(loaders))
     assert len(seen) == 16 * len(loaders[0]) > 600
-    assert counts(seen) == pytest.approx([325, 162, 81, 81], abs=16)
+    assert by_source(seen) == pytest.approx([325, 162, 81, 81], abs=16)
     loaders = rank_loaders(make, 4, 4)
     head = list(read(loaders, 11))
     assert head + list(read(rank_loaders(make, 4, 4, loaders[0].state_dict()))) == seen
     resized = head + list(read(rank_loaders(make, 3, 8, loaders[0].state_dict())))
-    assert counts(resized) == pytest.approx(counts(seen), abs=24)
-    assert counts(set(resized))[0] == counts(resized)[0]
+    assert by_source(resized) == pytest.approx(by_source(seen), abs=24)
+    assert by_source(set(resized))[0] == by_source(resized)[0]
 
 
 @pytest.mark.parametrize("epoch_size", [math.inf, 1000, 90])
@@ -147,7 +188,7 @@ def test_weights_change_at_a_checkpoint(sources, epoch_size):
         )
         (loader,) = rank_loaders(make, 1, 6, state)
         seen = ids(itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), 100))
-        assert counts(seen) == pytest.approx([600 * w / sum(weights) for w in weights], abs=7)
+        assert by_source(seen) == pytest.approx([600 * w / sum(weights) for w in weights], abs=7)
         return seen, loader.state_dict()
 
     everything, state = [], None
@@ -166,7 +207,7 @@ def test_fixed_sampling_changes_weights_only_between_epochs(sources):
         ids(resumed)
     ids(saving)
     resumed.load_state_dict(saving.state_dict())
-    assert counts(ids(resumed)) == [5] * 4
+    assert by_source(ids(resumed)) == [5] * 4
 
 
 @pytest.mark.parametrize("workers", [None, 0, 2])
@@ -271,10 +312,10 @@ def test_combining_is_the_same_as_streams(sources):
     weighted = CombinedStreamingDataset(datasets, weights=WEIGHTS, iterate_over_all=False)
     assert StreamingDataLoader(weighted, 9).stats()["native"]
     seen = ids(StreamingDataLoader(weighted, 9))
-    assert counts(set(seen)) == counts(seen) == [400, 35, 35, 35]
+    assert by_source(set(seen)) == by_source(seen) == [400, 35, 35, 35]
     assert weighted[400]["id"] == 1000
     by_batch = CombinedStreamingDataset(datasets, batching_method="per_stream")
-    assert all(max(counts(batch)) == 9 for batch in batch_ids(StreamingDataLoader(by_batch, 9)))
+    assert all(max(by_source(batch)) == 9 for batch in batch_ids(StreamingDataLoader(by_batch, 9)))
 
 
 class Negated(StreamingDataset):

@@ -1,6 +1,7 @@
 """Stored checkpoints depend on the order, so a failure here is never fixed by recording again.
 
-`python tests/test_recorded_order.py` records only the cases that have no record yet.
+`python tests/test_recorded_order.py` records only the cases of the latest version that have no
+record yet.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from support import batch_ids, shuffled_mixture, write_numbered
 
 from shmstream import StreamingDataLoader, train_test_split
 
-RECORDS = Path(__file__).with_name("recorded-order-v1.json")
+RECORDS = {n: Path(__file__).with_name(f"recorded-order-v{n}.json") for n in (1, 2)}
 SHARDS = [[7, 30, 1, 12] * 12, [20] * 9, [33]]
 MIXED = {"key": "proportion", "weights": [0.6, 0.3, 0.1], "epoch_size": 240}
 CASES = {
@@ -58,8 +59,8 @@ def read_on(sources, case, state):
     return [batch_ids(itertools.islice(resumed.skip(steps), 3)) for steps in (0, 12, 1000)]
 
 
-def record(sources, case):
-    saving = loader(sources, **case)
+def record(sources, case, version):
+    saving = loader(sources, **case, order_version=version)
     first = batch_ids(itertools.islice(saving, 2))
     state = saving.skip(70).state_dict()
     return {"first": first, "state": state, "later": read_on(sources, case, state)}
@@ -70,17 +71,27 @@ def recorded_sources(tmp_path_factory):
     return write_sources(tmp_path_factory.mktemp("recorded"))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_order_is_as_recorded(recorded_sources, name):
-    expected = json.loads(RECORDS.read_text())[name]
+def recorded(version):
+    return json.loads(RECORDS[version].read_text()) if RECORDS[version].exists() else {}
+
+
+@pytest.mark.parametrize(("version", "name"), [(n, name) for n in RECORDS for name in recorded(n)])
+def test_the_order_is_as_recorded(recorded_sources, version, name):
+    expected = recorded(version)[name]
     assert read_on(recorded_sources, CASES[name], expected["state"]) == expected["later"]
-    assert record(recorded_sources, CASES[name]) == expected
+    found = record(recorded_sources, CASES[name], version)
+    assert (found["first"], found["later"]) == (expected["first"], expected["later"])
+    # A state may have been recorded in an older form. Loading it must give today's.
+    resumed = loader(recorded_sources, **CASES[name])
+    resumed.load_state_dict(expected["state"])
+    assert resumed.state_dict() == found["state"]
 
 
 if __name__ == "__main__":
+    latest = max(RECORDS)
     with tempfile.TemporaryDirectory() as scratch:
         written = write_sources(Path(scratch))
-        records = {name: record(written, case) for name, case in CASES.items()}
-    records |= json.loads(RECORDS.read_text()) if RECORDS.exists() else {}
+        records = {name: record(written, case, latest) for name, case in CASES.items()}
+    records |= recorded(latest)
     lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in records.items())
-    RECORDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    RECORDS[latest].write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -58,12 +58,23 @@ def observe(root, name):
     write, options = CASES[name]
     write(root)
     dataset = StreamingDataset(
-        root, shuffle=True, sample_info=True, transform=lambda s: s["_id"], **options
+        root,
+        shuffle=True,
+        order_version=1,
+        sample_info=True,
+        transform=lambda s: s["_id"],
+        **options,
     )
     first = next(iter(StreamingDataLoader(dataset, 12))).tolist()
     found = {"shards": dataset.samples_per_shard.tolist(), "first": first}
     # pyarrow's bytes may change with its version.
-    return found if name == "parquet" else found | {"streams": dataset.state_dict()["streams"]}
+    if name == "parquet":
+        return found
+    # In the form of the state's first version.
+    (stream,) = json.loads(dataset.state_dict()["streams"])
+    kept = ("samples", "index", "content", "subset", "count", "rest", "draws")
+    shapes = [*stream["shape"][:2], *stream["later_shape"][:2]]
+    return found | {"streams": [{key: stream[key] for key in kept} | {"shapes": shapes}]}
 
 
 @pytest.mark.parametrize("name", CASES)

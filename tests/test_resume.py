@@ -118,7 +118,7 @@ def test_a_state_is_small_plain_data(sources):
     torch.save(state, file)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == state
     assert json.loads(json.dumps(state)) == state
-    assert len(json.dumps(state)) < 6000
+    assert len(json.dumps(state)) < 11_000
     assert str(sources[0].parent) not in json.dumps(state)
 
 
@@ -325,7 +325,6 @@ def test_the_same_data_elsewhere_is_accepted_and_other_data_is_named(tmp_path):
         ),
         "sizes, hashes or columns": StreamingDataset(write_numbered(tmp_path / "c", 50, 25)),
         "content": StreamingDataset(write_numbered(tmp_path / "d", 50, 10, first=1, hashes=[])),
-        "1 streams, and this dataset has 2": shuffled_mixture([original] * 2),
         "another subset": moved.subset(list(reversed(range(50)))),
         "shuffle=False": StreamingDataset(original, shuffle=True),
     }
@@ -346,7 +345,7 @@ def test_the_same_data_elsewhere_is_accepted_and_other_data_is_named(tmp_path):
             r"LitData.*set_epoch\(2\)",
         ),
         ({"model": 1}, "keys are \\['model'\\]"),
-        ({"shmstream": 2}, "version 2"),
+        ({"shmstream": 3}, "version 3"),
         (None, "not NoneType"),
     ],
 )
@@ -356,14 +355,20 @@ def test_foreign_states_are_refused(plain, state, message):
 
 
 @pytest.mark.parametrize("method", ["random", "stratified", "device_per_stream"])
-def test_a_damaged_state_raises_or_reads_whole_samples(sources, method):
+def test_a_damaged_state_raises_or_reads_whole_samples(sources, plain, method):
     def loader():
         return StreamingDataLoader(
             shuffled_mixture(sources, batching_method=method, rank=1, world_size=2), 8
         )
 
-    good = loader().skip(3).state_dict()
-    parts = [[], ["schedule"], ["streams", 1], ["streams", 1, "shapes"]]
+    earlier = StreamingDataLoader(shuffled_mixture([*sources, plain], batching_method=method), 16)
+    saving = loader()
+    saving.load_state_dict(earlier.skip(3).state_dict())
+    saving.dataset.set_weights([4, 3, 2, 2])
+    good, texts = saving.state_dict(), ["streams", "removed_streams", "weights", "within"]
+    good |= {key: json.loads(good[key]) for key in texts}
+    parts = [[], ["schedule"], ["streams", 1], ["streams", 1, "shape"], ["removed_streams", 0]]
+    parts += [["weights"], ["weights", "set"]]
     outcomes = Counter()
     for path, value in itertools.product(parts, [None, -1, 0, 1, 7, 2**51, 2**70, "x", [], ...]):
         part = functools.reduce(lambda part, key: part[key], path, good)
@@ -373,6 +378,7 @@ def test_a_damaged_state_raises_or_reads_whole_samples(sources, method):
             damaged[key] = value
             if value is ...:
                 del damaged[key]
+            state |= {key: json.dumps(state[key]) for key in texts if key in state}
             resumed = loader()
             try:
                 resumed.load_state_dict(state)

@@ -1,5 +1,6 @@
 """Lightning's own checkpoints, with no hooks."""
 
+import itertools
 import logging
 import math
 
@@ -193,3 +194,36 @@ def test_progress_that_cannot_be_known_fails_only_a_resume(fit, plain):
     _, checkpoints = fit(make, "step", max_steps=2)
     with pytest.raises(CheckpointError, match=r"holds no position.*iter_is_one_to_one"):
         fit(make, resume=checkpoints[1], max_steps=4)
+
+
+@pytest.mark.parametrize("estimates", [False, True])
+def test_a_resume_with_other_streams_finishes_the_epoch(fit, sources, estimates):
+    def maker(numbers):
+        return lambda: StreamingDataLoader(mixture([sources[n] for n in numbers], shuffle=True), 40)
+
+    whole, checkpoints = fit(maker([1, 2]), "step", max_epochs=2)
+    resumed, _ = fit(maker([3, 2, 1]), resume=checkpoints[8], estimates=estimates)
+    seen = list(itertools.chain(*whole.seen[6:8], *resumed.seen))
+    everything = [sample["id"] for sample in mixture(sources[1:])]
+    assert sorted(seen[:301]) == sorted(seen[301:]) == everything
+
+
+@pytest.mark.parametrize(
+    ("epoch_size", "options"), [(60, {}), (math.inf, {"limit_train_batches": 3})]
+)
+@pytest.mark.parametrize("saving", ["step", "epoch"])
+def test_weights_that_a_hook_sets_resume_exactly(
+    fit, sources, monkeypatch, saving, epoch_size, options
+):
+    def make():
+        return StreamingDataLoader(mixture(sources[:2], shuffle=True, epoch_size=epoch_size), 20)
+
+    def on_train_batch_start(model, batch, batch_idx):
+        if model.global_step == 2:
+            model.trainer.train_dataloader.dataset.set_weights([0, 1])
+
+    monkeypatch.setattr(Model, "on_train_batch_start", on_train_batch_start)
+    whole, checkpoints = fit(make, saving, **options)
+    assert [min(batch) >= 1000 for batch in whole.seen] == [False] * 3 + [True] * 6
+    for step, checkpoint in checkpoints.items():
+        assert fit(make, resume=checkpoint, **options)[0].seen == whole.seen[step:]

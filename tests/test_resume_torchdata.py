@@ -55,9 +55,9 @@ def test_resuming_from_every_step(plain, options):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_ranks_state_serves_other_ranks(sources, workers):
-    def make(rank, world_size, batch_size, weights=(1, 1, 1, 1)):
+    def make(rank, world_size, batch_size):
         dataset = shuffled_mixture(
-            sources, "proportion", weights, epoch_size=240, rank=rank, world_size=world_size
+            sources, "proportion", [1] * 4, epoch_size=240, rank=rank, world_size=world_size
         )
         return StatefulDataLoader(dataset, batch_size, num_workers=workers)
 
@@ -71,8 +71,19 @@ def test_one_ranks_state_serves_other_ranks(sources, workers):
     if workers:
         with pytest.raises(CheckpointError, match="world size 2, batch size 6 and 2 workers"):
             list(resumed(make(0, 2, 5), state))
-        with pytest.raises(CheckpointError, match="change the weights"):
-            list(resumed(make(0, 2, 6, (2, 1, 1, 1)), state))
+
+
+@pytest.mark.parametrize(("wrap", "interval"), [(lambda d: d, 4), (lambda d: Packing(d), 1)])
+def test_weights_stay_if_the_workers_states_are_not_the_whole_place(tmp_path, wrap, interval):
+    def make(weights):
+        dataset = shuffled_mixture([tmp_path] * 2, "proportion", weights)
+        return StatefulDataLoader(wrap(dataset), 2, num_workers=2, snapshot_every_n_steps=interval)
+
+    write(tmp_path, {"tokens": "ndarray:int32"}, [{"tokens": np.ones(128, np.int32)}] * 50)
+    saving = make([1, 1])
+    list(itertools.islice(saving, 7))
+    with pytest.raises(CheckpointError, match="change the weights"):
+        list(resumed(make([2, 1]), saving.state_dict()))
 
 
 class Packing(IterableDataset):

@@ -317,7 +317,7 @@ def test_lengths_of_other_data_with_the_same_sizes_are_found_out(tmp_path):
 
 def recorded_groups(corpus):
     def first_tokens(shuffle, epoch, **options):
-        dataset = StreamingDataset(corpus, shuffle=shuffle, **options)
+        dataset = StreamingDataset(corpus, shuffle=shuffle, order_version=1, **options)
         dataset.set_epoch(epoch)
         items = itertools.islice(dataset, 0, None, 97)
         return [len(dataset), *(int(item["tokens"].sum()) for item in items)]

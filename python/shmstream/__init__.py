@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shmstream._dataset._dataset import StreamingDataset
     from shmstream._dataset._local import LocalDataset
     from shmstream._dataset._subset import train_test_split
+    from shmstream._integrations._dcp import state_from_dcp
     from shmstream._loader._loader import StreamingDataLoader
     from shmstream._reader._lengths import record_lengths
     from shmstream._reader._stream import Stream
@@ -45,6 +46,7 @@ __all__ = [
     "merge_index",
     "optimize",
     "record_lengths",
+    "state_from_dcp",
     "train_test_split",
 ]
 
@@ -65,6 +67,7 @@ _MODULES = {
     "merge_index": "_writing._merge",
     "optimize": "_convert._optimizing",
     "record_lengths": "_reader._lengths",
+    "state_from_dcp": "_integrations._dcp",
     "train_test_split": "_dataset._subset",
 }
 

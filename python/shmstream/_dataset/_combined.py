@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from shmstream._columns._column_options import PLAIN, Request
@@ -17,7 +18,7 @@ from shmstream._epochs._core import Core
 from shmstream._integrations import _peers
 from shmstream._integrations._consumer import Consumer
 from shmstream._order._settings import Settings
-from shmstream._order._weights import apportion, share_out
+from shmstream._order._weights import apportion, parse_weights, share_out
 from shmstream._reader._selection import SelectedSamples
 from shmstream._reader._shards import Shards
 from shmstream._util import _arguments, _subclasses
@@ -30,6 +31,7 @@ _SHARED_SETTINGS = (
     "shuffle_algo",
     "shuffle_block_size",
     "num_canonical_nodes",
+    "order_version",
     "sampling_method",
     "tail",
 )
@@ -71,11 +73,13 @@ class CombinedStreamingDataset(View):
                 f"a dataset has batching_method={min(other)!r}, but only the mixture's counts: "
                 "leave it out, and assign mixture.batching_method"
             )
+        # It is never "none", because LitData interleaves datasets even if they are not shuffled.
+        weighting = "counts" if weights is None else "shares"
+        counts = _counts(datasets, weights, iterate_over_all)
         settings = dataclasses.replace(
-            datasets[0]._core.settings,
+            datasets[0]._core.settings.built_with(counts, weighting),
             shuffle_seed=_arguments.integer("seed", seed, 0, _arguments.MAX_SEED),
             batching_method=method,
-            counts=_counts(datasets, weights, iterate_over_all),
         )
         super().__init__(_Joined(datasets, settings))
 
@@ -112,9 +116,11 @@ class _Joined(StreamingDataset):
         )
         self._are_alike = is_native
         subset_steps = [steps for selected in selections for steps in selected.subset_steps]
-        selected = SelectedSamples(
-            shards, subset_steps, [n for selected in selections for n in selected.lengths]
-        )
+        lengths = [each for selected in selections for each in selected.lengths]
+        names = [name for selected in selections for name in selected.given_names]
+        selected = SelectedSamples(shards, subset_steps, lengths, names)
+        # For each dataset, the weights among its own streams.
+        self._inner_counts = [each.settings.counts for each in contents]
         limits = [
             Limit(start + limit.first_id, limit.samples)
             for start, each in zip(parts.starts, contents, strict=False)
@@ -146,6 +152,18 @@ class _Joined(StreamingDataset):
         for dataset in self._parts.datasets:
             if dataset._overrides("set_epoch"):
                 dataset.set_epoch(epoch)
+
+    def _weights_of_streams(self, weights: Sequence[float]) -> list[Fraction]:
+        """As in the constructor, a list has one weight for each dataset."""
+        shares = parse_weights(weights, len(self._inner_counts), "datasets")
+        sizes, of_streams = iter(self._core.selected.item_counts), []
+        for number, (share, inner) in enumerate(zip(shares, self._inner_counts, strict=True)):
+            # A subset of the mixture may have nothing of some streams.
+            counts = [count if next(sizes) else 0 for count in inner]
+            if share and not any(counts):
+                raise ConfigError(f"dataset {number} has no samples here, but it has a weight")
+            of_streams += [share * count / (sum(counts) or 1) for count in counts]
+        return of_streams
 
     def _refused_state(self, consumer: Consumer, num_samples: int | None) -> dict[str, Any] | None:
         for number, dataset in enumerate(self._parts.datasets):
@@ -255,9 +273,7 @@ def _counts(
         raise ConfigError(
             "with weights, not all of every dataset fits an epoch: omit iterate_over_all"
         )
-    shares = [_arguments.weight("a weight", weight) for weight in weights]
-    if len(shares) != len(datasets):
-        raise ConfigError(f"there are {len(shares)} weights for {len(datasets)} datasets")
+    shares = parse_weights(weights, len(datasets), "datasets")
     sizes = [sum(dataset._core.settings.counts) for dataset in datasets]
     pairs = zip(sizes, shares, strict=True)
     total = min((size * sum(shares) // share for size, share in pairs if share), default=0)

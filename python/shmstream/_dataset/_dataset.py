@@ -6,6 +6,7 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -26,6 +27,7 @@ from shmstream._epochs._core import Core
 from shmstream._integrations import _callers, _peers
 from shmstream._integrations._consumer import Consumer
 from shmstream._order import _checkpoint, _weights
+from shmstream._order._position import ORDER_VERSION
 from shmstream._reader._stream import Stream
 from shmstream._util import _arguments, _subclasses
 from shmstream._util._arguments import MAX_EPOCH, PathLike
@@ -85,6 +87,7 @@ class StreamingDataset(Reading, IterableDataset[Any]):
         shuffle_algo: "naive" is one global permutation. MosaicML's other names mean the default.
         shuffle_block_size: Samples in a lane's shuffle window. By default, eight shards' worth.
         num_canonical_nodes: The number of lanes that are read side by side.
+        order_version: 1 gives the order of shmstream 0.1. A checkpoint keeps the one that it has.
         tail: "pad" repeats fewer than `world_size` samples so that ranks are equal, "drop" cuts to
             whole global batches, and "exact" gives every sample once, even if ranks then differ.
         columns: The columns to read, in this order. By default, all.
@@ -130,6 +133,7 @@ class StreamingDataset(Reading, IterableDataset[Any]):
     shuffle_algo = _Setting()
     shuffle_block_size = _Setting()
     num_canonical_nodes = _Setting()
+    order_version = _Setting()
     sampling_method = _Setting()
     batching_method = _Setting()
     tail = _Setting()
@@ -160,6 +164,7 @@ class StreamingDataset(Reading, IterableDataset[Any]):
         shuffle_algo: str = "py1e",
         shuffle_block_size: int | None = None,
         num_canonical_nodes: int | None = None,
+        order_version: int = ORDER_VERSION,
         tail: str = "pad",
         columns: Sequence[str] | None = None,
         sample_info: bool = False,
@@ -295,6 +300,25 @@ class StreamingDataset(Reading, IterableDataset[Any]):
             self._core, _arguments.integer("epoch", epoch, 0, MAX_EPOCH), self._find_consumer()
         )
 
+    def set_weights(self, weights: Sequence[float] | Mapping[str, float] | None) -> None:
+        """Gives the streams other shares from the next pass. Each goes on from where it is.
+
+        An epoch keeps its size, and a state keeps the weights. Call it on every rank.
+
+        Args:
+            weights: One for every stream, in a list or by `Stream(name=)`. They need not sum to 1.
+                `None` brings the constructor's back.
+        """
+        selected = self._core.selected
+        if weights is None:
+            shares = None
+        elif isinstance(weights, Mapping):
+            listed = _weights.in_order_of(selected.given_names, weights)
+            shares = _weights.parse_weights(listed, len(listed), "streams")
+        else:
+            shares = self._weights_of_streams(weights)
+        self._core.set_weights(shares)
+
     def state_dict(
         self, num_samples: int | None = None, from_beginning: bool = False
     ) -> dict[str, Any]:
@@ -401,6 +425,9 @@ class StreamingDataset(Reading, IterableDataset[Any]):
     def _unwrapped(self) -> "StreamingDataset":
         """The dataset that goes by the original ids."""
         return self
+
+    def _weights_of_streams(self, weights: Sequence[float]) -> list[Fraction]:
+        return _weights.parse_weights(weights, len(self.streams), "streams")
 
     def _use_images(self, images: Any) -> None:
         self._core.selected = self._core.selected.with_images(images)

@@ -81,12 +81,18 @@ def open_contents(
                 "max_bad_samples and an override of get_item or __getitem__: use a transform"
             )
         lengths = [find_lengths(shards, n, grouping.column) for n in range(len(streams))]
-    selected = SelectedSamples(shards, [[] for _ in streams], lengths)
+    names = [stream._name for stream in streams]
+    selected = SelectedSamples(shards, [[] for _ in streams], lengths, names)
     counts = _weights.count_samples(streams, selected.names, selected.item_counts, epoch_size)
+    counts = _peers.subsampled(counts, given["subsample"])
+    weighting = _weights.weighting_of(streams, epoch_size)
     settings = Settings(
         **stated,
         is_batched=column_options.max_tokens is not None,
-        counts=_peers.subsampled(counts, given["subsample"]),
+        built_weighting="counts" if weighting == "none" and given["subsample"] != 1 else weighting,
+        built_counts=counts,
+        set_weights=None,
+        counts=counts,
     )
     for stream in streams:
         stream._freeze()

@@ -1,7 +1,6 @@
 """Parts of a dataset, without rewriting its shards."""
 
 import copy
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -100,7 +99,7 @@ class Subset(View):
             counts = [-(-count * size // (wide_size or 1)) for count, size, wide_size in streams]
         if not any(counts):
             raise ConfigError(f"this part of the dataset's {dataset.num_samples} samples is empty")
-        settings = dataclasses.replace(wide.settings, counts=counts)
+        settings = wide.settings.built_with(counts, wide.settings.weighting)
         whole = copy.copy(dataset._unwrapped())
         whole._set_contents(wide._replace(selected=selected, settings=settings))
         super().__init__(whole)

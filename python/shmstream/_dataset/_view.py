@@ -60,6 +60,9 @@ class View(StreamingDataset):
     def set_epoch(self, epoch: int) -> None:
         self._whole.set_epoch(epoch)
 
+    def set_weights(self, weights: Sequence[float] | Mapping[str, float] | None) -> None:
+        self._whole.set_weights(weights)
+
     def state_dict(
         self, num_samples: int | None = None, from_beginning: bool = False
     ) -> dict[str, Any]:

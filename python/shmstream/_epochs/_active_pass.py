@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shmstream import _native
 from shmstream._cluster import _cpus
 from shmstream._integrations._lightning import Progress
-from shmstream._order._next_pass import NextPass
+from shmstream._order._next_pass import NextPass, Previous
 from shmstream._order._order import Order
 from shmstream._order._plan import Plan
 from shmstream._order._position import ReaderOffset, ResumePoint
@@ -58,6 +58,9 @@ class ActivePass:
         self.later_rounds: Callable[[], int] = int
         self._seed = seed
         self._origin = next_pass.origin
+        self._follows_set_weights = order.settings.set_weights is not None or (
+            next_pass.previous is not None and next_pass.previous.follows_set_weights
+        )
         self._skipped = 0 if start.reader_offset is None else self._convert(start.reader_offset)
         self._checks: list[Callable[[int], None]] = []
 
@@ -89,15 +92,18 @@ class ActivePass:
         is_endless = self.order.settings.is_endless
         if is_endless and (self.is_tallied or not self.tally.samples):
             return NextPass.resuming(self.tallied_point())
-        epoch = self.start.position.epoch + self.later_rounds() + 1
-        return NextPass(epoch, self._origin, is_lost=is_endless)
+        at = self.start.position
+        if rounds := self.later_rounds():
+            at = self.order.start_of(at.epoch + rounds, at)
+        previous = Previous(self.order.settings, at.after(at.left), self._follows_set_weights)
+        return NextPass(at.epoch + 1, self._origin, is_lost=is_endless, previous=previous)
 
     def plan(self, has_images: bool) -> Plan:
         order, at, (worker, workers, turn_len, rounds) = self.order, self.start.position, self.turns
         ranks, batch_size, tail, _ = order.layout
         # Only images need them, and they cost a look at the data.
         salts = order.selected.salts(self._seed) if has_images else [0] * len(at.counts)
-        following = None
+        following, worker = None, (worker - self.start.first_worker) % workers
         if not order.settings.is_endless:
             following = order.plan(order.start_of(at.epoch + 1, at), salts)
             # Workers go on taking turns where the last round ended, so none runs ahead or idle.
@@ -131,7 +137,7 @@ class ActivePass:
         samples += self._skipped
         if self.turns.workers > 1:
             samples += -samples % self.turns.turn_len if is_over else 0
-            return ResumePoint(at, self._reader_offset(samples))
+            return ResumePoint(at, self._reader_offset(samples), False, self.start.first_worker)
         if is_over or samples >= layout.rank_len(at.left, layout.ranks.rank):
             samples += -samples % layout.batch_size
         steps, samples = divmod(samples, layout.batch_size)

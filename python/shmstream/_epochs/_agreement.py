@@ -23,6 +23,10 @@ from shmstream._integrations import _torch_groups
 from shmstream._native import Reader
 from shmstream.errors import DisagreementError, IntegrationError
 
+# A rank may not know these, and they are then not compared.
+_CONTENT = "the fingerprint of the content"
+_SURVEYED = "the hash of the files"
+
 
 def site() -> str:
     """Names the calls that are building a dataset."""
@@ -188,26 +192,28 @@ class _Checker:
 
 
 def _settings(active: ActivePass) -> dict[str, Any]:
-    at, prints = active.start.position, active.order.selected.fingerprints
-    contents = [each["content"] for each in prints]
+    at, prints = active.start.position, active.order.selected.identities
+    contents, surveys = [each["content"] for each in prints], [each["survey"] for each in prints]
     return {
         "the number of samples": sum(each["samples"] for each in prints),
         "the fingerprint of the index": _digest(
             [(each["index"], each["subset"]) for each in prints]
         ),
-        "the fingerprint of the content": _digest(contents) if all(contents) else None,
+        _CONTENT: _digest(contents) if all(contents) else None,
+        _SURVEYED: _digest(surveys) if all(surveys) else None,
+        "order_version": at.version,
         "shuffle_seed": at.seed if at.is_shuffled else None,
         "num_canonical_nodes": at.lanes,
         "tail": active.order.layout.tail,
         "the digest of the weights and shuffle settings": _digest(
-            [at.counts, at.later_shapes, at.batching, at.is_fixed]
+            [at.counts, at.later_shapes, at.batching, at.is_fixed, at.is_chained, at.numbers]
         ),
     }
 
 
 def _describe(active: ActivePass) -> str:
     at, order = active.start.position, active.order
-    settings = _settings(active) | {"the fingerprint of the content": None}
+    settings = _settings(active) | {_CONTENT: None, _SURVEYED: None}
     return (
         f"{f'epoch {at.epoch}' if order.depends_on_epoch else 'an epoch'} from sample "
         f"{at.sample_in_epoch} in batches of {order.layout.batch_size} "

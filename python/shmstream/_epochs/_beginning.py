@@ -79,6 +79,7 @@ def begin_in_rank(core: Core, consumer: Consumer) -> ActivePass:
     if trainer.splits_again is not None:
         # A wrapper's thread may begin to read before the loop does.
         active.check_with(lambda _: _check_split_once(trainer.splits_again, order))
+    core.watch_use_of_weights(active)
     cursor.add(active, next_pass)
     announce(active, consumer.workers)
     if check := _agreement.checker(core.identity, core.built_at, active, cursor.passed_over):

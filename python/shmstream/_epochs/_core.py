@@ -4,6 +4,8 @@ A dataset, a subset and a mixture each have one `Core`. The modules beside this 
 """
 
 import weakref
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -19,10 +21,10 @@ from shmstream._integrations._consumer import Consumer
 from shmstream._native import Reader
 from shmstream._order._next_pass import NextPass
 from shmstream._order._order import Layout, Order
-from shmstream._order._settings import Settings
+from shmstream._order._settings import KEPT, Settings
 from shmstream._reader._selection import SelectedSamples
 from shmstream._util._lifetime import end_with_rank
-from shmstream.errors import UsageError
+from shmstream.errors import ConfigError, UsageError
 
 # Any of them may be read by the workers that a loader starts.
 LIVE: "weakref.WeakSet[Core]" = weakref.WeakSet()
@@ -39,6 +41,9 @@ class Core:
         # Whether the latest loader turns the shuffle on. A state is that of its order.
         self.loader_shuffles = False
         self.has_trained_under_lightning = False
+        # Whether no pass has used the weights of `set_weights` yet. A checkpoint leaves those be,
+        # because Lightning and torchdata load theirs only when the pass begins.
+        self.has_unused_weights = False
         self.enter_process(None)
 
     def enter_process(self, instructions: Instructions | None) -> None:
@@ -96,7 +101,8 @@ class Core:
         next_pass = self.cursor.next_pass
         if next_pass.origin is not None:
             at = next_pass.origin.position
-            for name, kept in [("shuffle_seed", at.seed), ("num_canonical_nodes", at.lanes)]:
+            for name, field in KEPT.items():
+                kept = getattr(at, field)
                 if getattr(settings, name) in (kept, getattr(self.settings, name)):
                     continue
                 if next_pass.goes_on:
@@ -106,6 +112,28 @@ class Core:
                     )
                 self.cursor.move(next_pass._replace(origin=None))
         self.settings = settings
+
+    def set_weights(self, weights: Sequence[Fraction] | None) -> None:
+        names = self.selected.names
+        for name, weight, size in zip(
+            names, weights or (), self.selected.item_counts, strict=False
+        ):
+            if weight and not size:
+                raise ConfigError(f"{name} lists no samples, but it has a weight")
+        self.change(self.settings.with_weights(weights, names))
+        self.has_unused_weights = True
+
+    def watch_use_of_weights(self, active: ActivePass) -> None:
+        """They are used from the pass's first batch. It must not keep this alive."""
+        weak = weakref.ref(self)
+        weights = active.order.settings.set_weights
+
+        def note(step: int) -> None:
+            if step == 1 and (core := weak()) and core.settings.set_weights == weights:
+                core.has_unused_weights = False
+
+        if self.has_unused_weights:
+            active.check_with(note)
 
     def current(self) -> ActivePass | None:
         """The pass that a checkpoint describes."""

@@ -51,9 +51,12 @@ class _Handover:
         self._messages: list[dict[str, Any]] = []
         self._slots: weakref.WeakKeyDictionary[Core, int] = weakref.WeakKeyDictionary()
         self._watched: list[_Watched] = []
-        if workers.makes_passes:
-            for core in self._inside:
-                _seeking.follow_workers_states(core, _torch.state_for_workers(), workers.consumer)
+        # For the first pass: the worker that is asked first, where the rank overrules their states.
+        self._first_workers = {
+            core: _seeking.follow_workers_states(core, _torch.state_for_workers(), workers.consumer)
+            for core in self._inside
+            if workers.makes_passes
+        }
         if self._inside:
             workers.after_each_fetch(self._count)
         workers.before_each_later_pass(self._begin_again)
@@ -92,7 +95,9 @@ class _Handover:
         is_counted = is_inside and self._workers.makes_passes
         # Workers may read a dataset that is not inside. Each choice of an epoch serves that once.
         topic = _reports.new_topic() if is_counted else core.cursor.choice or 0
+        first_worker = self._first_workers.pop(core, None)
         message: dict[str, Any] = {
+            "overrules_states": first_worker is not None,
             "is_counted": is_counted,
             "is_epoch_known": is_counted or bool(topic and not _reports.own().about(topic)),
             "topic": topic,
@@ -113,7 +118,7 @@ class _Handover:
                     _rounds, topic, active.tally, consumer.batch_size
                 )
                 core.cursor.open[watched] = active
-                message["start"] = active.start
+                message["start"] = active.start._replace(first_worker=first_worker or 0)
             else:
                 message["start"] = core.cursor.next_pass.resume_point(
                     core.order(consumer, is_reading=True)

@@ -41,8 +41,14 @@ class Instructions(NamedTuple):
         return bool(self._read("is_epoch_known"))
 
     def start(self) -> ResumePoint:
-        position, offset, _ = self._read("start")
-        return ResumePoint(Position(*position), offset and ReaderOffset(*offset))
+        position, offset, _, first_worker = self._read("start")
+        return ResumePoint(
+            Position(*position), offset and ReaderOffset(*offset), False, first_worker
+        )
+
+    def overrules_states(self) -> bool:
+        """Whether `start` takes the place of the states that torchdata gives the workers."""
+        return bool(self._read("overrules_states"))
 
     def report(self, rounds: int) -> None:
         """Tells the rank of a pass that begins, unless it knows that already."""

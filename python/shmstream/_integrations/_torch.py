@@ -86,6 +86,12 @@ def state_for_workers() -> object:
     return getattr(caller(DataLoader, "_get_iterator"), "next_iter_state", None)
 
 
+def replays_steps(state: Any) -> bool:
+    """Whether a `StatefulDataLoader` will read and discard batches, to get from its workers' states
+    to where it was saved."""
+    return bool(state.get("_steps_since_snapshot", True))
+
+
 def worker_pass() -> object | None:
     """An object that is the same throughout one pass of this worker, and new in the next."""
     own = getattr(get_worker_info(), "current_pass", None)

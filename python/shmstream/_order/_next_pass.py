@@ -3,8 +3,18 @@
 from typing import NamedTuple, Self
 
 from shmstream._order._order import Order
-from shmstream._order._position import ResumePoint
+from shmstream._order._position import PINNED, Position, ResumePoint
+from shmstream._order._settings import KEPT, Settings
 from shmstream.errors import CheckpointError
+
+
+class Previous(NamedTuple):
+    """The latest pass that counted as an epoch."""
+
+    settings: Settings
+    end: Position
+    # Whether it, or a pass before it, had weights from `set_weights`.
+    follows_set_weights: bool
 
 
 class NextPass(NamedTuple):
@@ -19,6 +29,7 @@ class NextPass(NamedTuple):
     skipped_steps: int = 0
     # Whether it follows a pass over an endless dataset whose end the rank could not see.
     is_lost: bool = False
+    previous: Previous | None = None
 
     @classmethod
     def resuming(cls, resume_point: ResumePoint) -> Self:
@@ -46,18 +57,21 @@ class NextPass(NamedTuple):
                 )
             origin = None
         if origin is None or not self.goes_on:
-            at, reader_offset = (
-                order.start_of(self.epoch, origin.position if origin else None),
-                None,
-            )
+            earlier = self._end_of_previous(order.settings) or (origin and origin.position)
+            at, reader_offset, first_worker = order.start_of(self.epoch, earlier), None, 0
         else:
-            at, reader_offset, _ = origin
+            at, reader_offset, _, first_worker = origin
             at = order.adapt(at) if at.left else at
         at = order.skip(at, self.skipped_samples, in_steps=False)
         at = order.skip(at, self.skipped_steps, in_steps=True)
         if origin is not None and reader_offset is not None and at != origin.position:
-            raise CheckpointError(
-                "a state that was saved by a worker, or in the middle of a batch, can only go on "
-                "as it was: do not skip, or change the weights or the shuffle, until its epoch ends"
-            )
-        return ResumePoint(at, reader_offset)
+            raise CheckpointError(PINNED)
+        return ResumePoint(at, reader_offset, first_worker=first_worker)
+
+    def _end_of_previous(self, settings: Settings) -> Position | None:
+        """Once weights have been set, an epoch's number no longer says where the streams are."""
+        if self.previous is None:
+            return None
+        then, end, follows_set_weights = self.previous
+        is_same_order = all(getattr(then, n) == getattr(settings, n) for n in ("shuffle", *KEPT))
+        return end if is_same_order and (follows_set_weights or settings.set_weights) else None

@@ -1,13 +1,14 @@
 """From a dataset's settings to positions in its order. Checkpoints depend on all of it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shmstream import _native
 from shmstream._cluster._identity import Ranks
 from shmstream._order._plan import OrderPlan, StreamPlan
-from shmstream._order._position import Position
-from shmstream._order._settings import Settings
+from shmstream._order._position import Position, cycle_start
+from shmstream._order._settings import KEPT, Settings
 from shmstream._order._weights import apportion
 from shmstream._reader._selection import SelectedSamples
 from shmstream._util._arguments import MAX_LANES
@@ -75,9 +76,15 @@ class Order:
         """The same place, with a new schedule for the rest of the epoch if it needs one."""
         if not at.sample_in_epoch:
             return self._begin_epoch(at, at.epoch)
+        if at.later_counts == self.settings.counts:
+            unchanged = dataclasses.replace(self.settings, counts=at.counts)
+            order = Order(self.selected, unchanged, self.layout)
+            at = order.adapt(at._replace(later_counts=None))
+            return at._replace(later_counts=self.settings.counts)
         whole = self._begin_epoch(at, at.epoch)
         if (at.is_fixed, at.counts) == (whole.is_fixed, whole.counts):
-            if at.later_shapes == whole.later_shapes and self._keeps_batches(at):
+            is_alike = (at.later_shapes, at.is_chained) == (whole.later_shapes, whole.is_chained)
+            if is_alike and self._keeps_batches(at):
                 return at
             rest = [rest - taken for rest, taken in zip(at.rest, at.taken(), strict=True)]
         elif at.is_fixed or whole.is_fixed:
@@ -108,28 +115,26 @@ class Order:
         for n, (selection, weight) in enumerate(zip(self.selected.items, at.weights, strict=True)):
             round_len = self._round_len(at, n)
             rounds, offset = divmod(at.draws[n], round_len)
-            shapes = [*at.shapes[n], 1, 1, 1], [*at.later_shapes[n], 1, 1, 1]
-            streams.append(
-                StreamPlan(
-                    selection, n, weight, round_len, rounds % 2**64, offset, *shapes, salts[n]
-                )
-            )
-        return OrderPlan(
-            1, streams, at.is_shuffled, at.seed, at.lanes, at.turn_len, False, at.offset, at.length
-        )
+            place = round_len, rounds % 2**64, offset
+            shapes = at.shapes[n], at.later_shapes[n]
+            streams.append(StreamPlan(selection, at.numbers[n], weight, *place, *shapes, salts[n]))
+        shuffle, turns = (at.is_shuffled, at.seed, at.lanes), (at.turn_len, at.is_chained)
+        return OrderPlan(at.version, streams, *shuffle, *turns, at.offset, at.length)
 
     def _blank(self, origin: Position | None) -> Position:
-        """An empty schedule before the first epoch. A checkpoint keeps its seed and lanes."""
-        settings, zeros = self.settings, [0] * len(self.settings.counts)
+        """An empty schedule before the first epoch. A checkpoint keeps what keys its shuffle."""
+        settings = self.settings
+        blank = Position.blank(len(settings.counts))._replace(is_shuffled=settings.shuffle)
+        if origin is not None:
+            kept = (*KEPT.values(), "numbers", "removed")
+            return blank._replace(**{field: getattr(origin, field) for field in kept})
         lanes = (
             min(max(16, -(-self.layout.ranks.everyone // 8)), MAX_LANES) if settings.shuffle else 1
         )
-        seed, lanes = settings.shuffle_seed, settings.num_canonical_nodes or lanes
-        if origin is not None:
-            seed, lanes = origin.seed, origin.lanes
-        is_shuffled = settings.shuffle
-        return Position(
-            0, 0, 0, 0, is_shuffled, seed, lanes, False, "random", 1, zeros, zeros, zeros, [], []
+        return blank._replace(
+            version=settings.order_version,
+            seed=settings.shuffle_seed,
+            lanes=settings.num_canonical_nodes or lanes,
         )
 
     def _begin_epoch(self, after: Position, epoch: int, times: int = 1) -> Position:
@@ -154,7 +159,9 @@ class Order:
         shuffle = "global" if settings.shuffle_algo == "naive" else "windows"
         how, total = shuffle if after.is_shuffled else "off", sum(counts)
         windows = [
-            settings.shuffle_block_size or self.selected.block_size(n) for n in range(len(counts))
+            settings.shuffle_block_size
+            or (self.selected.block_size(n) if after.version == 1 else None)
+            for n in range(len(counts))
         ]
         streams = zip(self.selected.items, windows, counts, strict=True)
         new = after._replace(
@@ -163,11 +170,13 @@ class Order:
             is_fixed=settings.sampling_method == "fixed",
             batching=batching,
             block=blocks.get(batching, layout.global_batch),
+            is_chained=after.version > 1 and settings.chains_streams,
+            later_counts=None,
             counts=counts,
             rest=rest,
             draws=draws,
             later_shapes=[
-                each.shape(1, how, window, after.lanes, count, total)[:2]
+                each.shape(after.version, how, window, after.lanes, count, total)
                 for each, window, count in streams
             ],
         )
@@ -179,15 +188,11 @@ class Order:
 
     def _shape(self, old: Position, new: Position, stream: int) -> list[int]:
         """A cycle that has begun keeps its shape, or it would repeat samples."""
-        size, round_len = self.selected.item_counts[stream] or 1, self._round_len(new, stream)
-
-        def cycle_start(draw: int) -> int:
-            return draw - draw % round_len % size
-
-        start = cycle_start(new.draws[stream])
+        sizes = self._round_len(new, stream), self.selected.item_counts[stream]
+        start = cycle_start(new.draws[stream], *sizes)
         if start == new.draws[stream]:
             return new.later_shapes[stream]
-        is_same_cycle = start == cycle_start(old.draws[stream])
+        is_same_cycle = start == cycle_start(old.draws[stream], *sizes)
         return (old.shapes if is_same_cycle else old.later_shapes)[stream]
 
     def _round_len(self, at: Position, stream: int) -> int:

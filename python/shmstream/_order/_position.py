@@ -5,12 +5,37 @@ An epoch has one schedule, unless a checkpoint was resumed under settings that n
 rest of it.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
 
 from shmstream import _native
 from shmstream._order._weights import apportion
+from shmstream._reader._selection import StreamIdentity
 
 BATCHING_METHODS = ("random", "stratified", "per_stream", "device_per_stream")
+# The latest, which is the default.
+ORDER_VERSION = 2
+PINNED = (
+    "a state that was saved by a worker, or in the middle of a batch, can only go on as it was: do "
+    "not skip, or change the weights, the streams or the shuffle, until its epoch ends"
+)
+
+
+class StreamPlace(TypedDict):
+    """Where one stream is, apart from any schedule. It is a dict so that JSON keeps it as it is."""
+
+    identity: StreamIdentity
+    number: int
+    # The epoch in which it was there, its samples in that epoch, and how many of those were left.
+    epoch: int
+    count: int
+    rest: int
+    # Its draws before its latest schedule, and by now.
+    first_draw: int
+    draws: int
+    # Of the cycle that `first_draw` is in, and of later ones.
+    shape: list[int]
+    later_shape: list[int]
 
 
 class Position(NamedTuple):
@@ -19,6 +44,7 @@ class Position(NamedTuple):
     earlier: int
     length: int
     offset: int
+    version: int
     is_shuffled: bool
     seed: int
     lanes: int
@@ -27,14 +53,48 @@ class Position(NamedTuple):
     batching: str
     # The positions that the batching method keeps together.
     block: int
+    # Whether the streams come one after another.
+    is_chained: bool
+    # For each stream: what keys its shuffle. It stays the same when the list of streams changes.
+    numbers: list[int]
     # For each stream: its samples in a whole epoch, those left for this schedule, and its draws
     # before this schedule.
     counts: list[int]
     rest: list[int]
     draws: list[int]
-    # For each stream: the lanes and window of its current cycle, and of later ones.
+    # For each stream: the shuffle's sizes in its current cycle, and in later ones.
     shapes: list[list[int]]
     later_shapes: list[list[int]]
+    # The streams that resumes have left out, in case they come back.
+    removed: list[StreamPlace]
+    # Counts that were set during this epoch, and wait for the next.
+    later_counts: list[int] | None = None
+
+    @classmethod
+    def blank(cls, streams: int) -> "Position":
+        """An empty schedule before the first epoch."""
+        zeros = [0] * streams
+        return cls(
+            epoch=0,
+            earlier=0,
+            length=0,
+            offset=0,
+            version=ORDER_VERSION,
+            is_shuffled=False,
+            seed=0,
+            lanes=1,
+            is_fixed=False,
+            batching="random",
+            block=1,
+            is_chained=False,
+            numbers=list(range(streams)),
+            counts=zeros,
+            rest=zeros,
+            draws=zeros,
+            shapes=[],
+            later_shapes=[],
+            removed=[],
+        )
 
     @property
     def left(self) -> int:
@@ -63,10 +123,31 @@ class Position(NamedTuple):
 
     def taken(self) -> list[int]:
         """Each stream's draws in this schedule so far."""
-        return _native.cursors(self.weights, self.turn_len, self.offset, False)
+        return _native.cursors(self.weights, self.turn_len, self.offset, self.is_chained)
 
     def after(self, positions: int) -> "Position":
         return self._replace(offset=min(self.offset + positions, self.length))
+
+    def places(self, identities: Sequence[StreamIdentity]) -> list[StreamPlace]:
+        return [
+            StreamPlace(
+                identity=identities[n],
+                number=self.numbers[n],
+                epoch=self.epoch,
+                count=self.counts[n],
+                rest=max(self.rest[n] - taken, 0),
+                first_draw=self.draws[n],
+                draws=self.draws[n] + taken,
+                shape=self.shapes[n],
+                later_shape=self.later_shapes[n],
+            )
+            for n, taken in enumerate(self.taken())
+        ]
+
+
+def cycle_start(draw: int, round_len: int, size: int) -> int:
+    """The first draw of the cycle through a stream's `size` samples that this draw is in."""
+    return draw - draw % (round_len or 1) % (size or 1)
 
 
 class ReaderOffset(NamedTuple):
@@ -90,3 +171,5 @@ class ResumePoint(NamedTuple):
     reader_offset: ReaderOffset | None = None
     # Whether the pass that follows is the next epoch's.
     is_epoch_over: bool = False
+    # The worker that makes the batch at the position. torchdata resumes with any of them.
+    first_worker: int = 0

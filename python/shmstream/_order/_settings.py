@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, Self
 
-from shmstream._order._position import BATCHING_METHODS
-from shmstream._order._weights import ENDLESS
+from shmstream._order._position import BATCHING_METHODS, ORDER_VERSION
+from shmstream._order._weights import ENDLESS, share_out
 from shmstream._util import _arguments
 from shmstream._util._arguments import MAX_LANES, MAX_SEED
 from shmstream.errors import ConfigError
@@ -20,10 +21,13 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     ),
     "shuffle_block_size": functools.partial(_arguments.optional_integer, least=1, most=2**64 - 1),
     "num_canonical_nodes": functools.partial(_arguments.optional_integer, least=1, most=MAX_LANES),
+    "order_version": functools.partial(_arguments.integer, least=1, most=ORDER_VERSION),
     "sampling_method": functools.partial(_arguments.choice, choices=("balanced", "fixed")),
     "batching_method": functools.partial(_arguments.choice, choices=BATCHING_METHODS),
     "tail": functools.partial(_arguments.choice, choices=("pad", "drop", "exact")),
 }
+# Those that a checkpoint overrules for good, with their names in a `Position`.
+KEPT = {"shuffle_seed": "seed", "num_canonical_nodes": "lanes", "order_version": "version"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +40,18 @@ class Settings:
     shuffle_algo: str
     shuffle_block_size: int | None
     num_canonical_nodes: int | None
+    order_version: int
     sampling_method: str
     batching_method: str
     tail: str
     # Whether each of the dataset's items is a batch.
     is_batched: bool
+    # What the constructor was told of the streams' parts in an epoch: "none", their "counts", or
+    # their "shares" of it. And the samples that this gives each.
+    built_weighting: str
+    built_counts: list[int]
+    # What `set_weights` has put in their place, as shares of `ENDLESS`.
+    set_weights: list[int] | None
     # Each stream's samples in an epoch.
     counts: list[int]
 
@@ -52,6 +63,31 @@ class Settings:
 
     def changed(self, **stated: Any) -> Self:
         return dataclasses.replace(self, **checked(stated))
+
+    def built_with(self, counts: list[int], weighting: str) -> Self:
+        """For a subset or a mixture, whose own weights these are."""
+        return dataclasses.replace(
+            self, built_weighting=weighting, built_counts=counts, set_weights=None, counts=counts
+        )
+
+    def with_weights(self, weights: Sequence[int | Fraction] | None, names: Sequence[str]) -> Self:
+        """An epoch keeps its size. `None` brings the constructor's weights back."""
+        if weights is None:
+            return dataclasses.replace(self, set_weights=None, counts=self.built_counts)
+        # The counts come from what a state keeps, so that a resume finds the same ones.
+        shares = share_out(ENDLESS, weights, names)
+        counts = share_out(sum(self.built_counts), shares, names)
+        return dataclasses.replace(self, set_weights=shares, counts=counts)
+
+    @property
+    def weighting(self) -> str:
+        return self.built_weighting if self.set_weights is None else "shares"
+
+    @property
+    def chains_streams(self) -> bool:
+        """Whether nothing asks for the streams to be mixed, so that they come in stored order."""
+        asks_to_mix = self.shuffle or self.weighting != "none" or self.batching_method != "random"
+        return len(self.counts) > 1 and not asks_to_mix
 
     @property
     def is_endless(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from fractions import Fraction
 from typing import Any
 
@@ -24,6 +24,51 @@ def apportion(total: int, weights: Sequence[int | Fraction]) -> list[int]:
     for n in by_remainder[: total - sum(counts) if any(weights) else 0]:
         counts[n] += 1
     return counts
+
+
+def are_same_shares(some: Sequence[int], others: Sequence[int]) -> bool:
+    """Whether both may be the same weights, rounded to whole samples."""
+    total, other_total = sum(some), sum(others)
+    return all(
+        bool(a) == bool(b) and abs(a * other_total - b * total) < total + other_total
+        for a, b in zip(some, others, strict=True)
+    )
+
+
+def parse_weights(weights: Any, count: int, of_what: str) -> list[Fraction]:
+    """A list with one for each of so many streams or datasets."""
+    # Arrays and tensors are no sequences.
+    listed = weights.tolist() if hasattr(weights, "tolist") else weights
+    if isinstance(listed, str | bytes | Mapping | Set) or not isinstance(listed, Iterable):
+        raise ConfigError(f"weights must be a list of numbers, not {_arguments.shown(weights)}")
+    shares = [_arguments.weight("a weight", weight) for weight in listed]
+    if len(shares) != count:
+        raise ConfigError(f"there are {len(shares)} weights for {count} {of_what}")
+    return shares
+
+
+def in_order_of(names: Sequence[str | None], weights: Mapping[str, Any]) -> list[Any]:
+    """Weights by the streams' names, as a list."""
+    if None in names or len(set(names)) < len(names):
+        raise ConfigError(
+            f"weights by name need a different Stream(name=) on every stream, but the names are "
+            f"{_arguments.shown(list(names))}: name them, or pass a list"
+        )
+    if unknown := [name for name in weights if name not in names]:
+        raise ConfigError(
+            f"no stream is named {_arguments.shown(unknown[0])}: the names are "
+            f"{_arguments.shown(list(names))}"
+        )
+    if missing := [name for name in names if name not in weights]:
+        raise ConfigError(f"{missing[0]!r} has no weight: give every stream one, which may be 0")
+    return [weights[name] for name in names if name is not None]
+
+
+def weighting_of(streams: Sequence[Stream], epoch_size: int | None) -> str:
+    """See `Settings.built_weighting`."""
+    if epoch_size is not None or streams[0].proportion is not None:
+        return "shares"
+    return "none" if all(stream._stated_weight() is None for stream in streams) else "counts"
 
 
 def parse_epoch_size(value: Any) -> int | None:

@@ -36,6 +36,14 @@ class Fingerprint(TypedDict):
     subset: str | None
 
 
+class StreamIdentity(Fingerprint):
+    """What a checkpoint recognises a stream by."""
+
+    # A hash of all of its bytes, if listing its samples has read them.
+    survey: str | None
+    name: str | None
+
+
 @dataclass(eq=False)
 class SelectedSamples:
     shards: Shards
@@ -43,6 +51,8 @@ class SelectedSamples:
     subset_steps: list[list[SubsetStep]]
     # The documents' lengths in each stream, with `pack` or `max_tokens`.
     lengths: list[Lengths]
+    # For each stream, the name that the user gave it.
+    given_names: list[str | None]
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -79,13 +89,13 @@ class SelectedSamples:
 
     @property
     def names(self) -> list[str]:
-        return [f"stream {n} ({where})" for n, where in enumerate(self.shards.locations)]
+        """For messages."""
+        streams = enumerate(zip(self.given_names, self.shards.locations, strict=True))
+        return [f"stream {name or n!r} ({where})" for n, (name, where) in streams]
 
     def subset(self, subset_steps: Sequence[SubsetStep]) -> "SelectedSamples":
         both = zip(self.subset_steps, subset_steps, strict=True)
-        return SelectedSamples(
-            self.shards, [[*earlier, last] for earlier, last in both], self.lengths
-        )
+        return replace(self, subset_steps=[[*earlier, last] for earlier, last in both])
 
     def id_at(self, place: int) -> int:
         return self.shards.reader.id_at(self.selections, place)
@@ -93,6 +103,14 @@ class SelectedSamples:
     @functools.cached_property
     def fingerprints(self) -> list[Fingerprint]:
         return [self._fingerprint(stream, reads_data=True) for stream in range(len(self.sizes))]
+
+    @functools.cached_property
+    def identities(self) -> list[StreamIdentity]:
+        surveys = map(self.shards.reader.survey_digest, range(len(self.sizes)))
+        return [
+            StreamIdentity(**each, survey=None if survey is None else f"{survey:016x}", name=name)
+            for each, survey, name in zip(self.fingerprints, surveys, self.given_names, strict=True)
+        ]
 
     def salts(self, seed: int) -> list[int]:
         """For each stream, a seed for augmentation that other data does not share."""
@@ -123,21 +141,6 @@ class SelectedSamples:
     def with_images(self, images: Any) -> "SelectedSamples":
         column_options = self.shards.column_options.with_images(images)
         return replace(self, shards=replace(self.shards, column_options=column_options))
-
-    def difference(self, others: Sequence[Fingerprint]) -> str | None:
-        """How the data with those fingerprints differs from this."""
-        if len(others) != len(self.sizes):
-            return f"it has {len(others)} streams, and this dataset has {len(self.sizes)}"
-        for name, ours, other in zip(self.names, self.fingerprints, others, strict=True):
-            if ours["samples"] != other["samples"]:
-                return f"it has {other['samples']} samples where {name} has {ours['samples']}"
-            if ours["index"] != other["index"]:
-                return f"its shards' sizes, hashes or columns are not those of {name}"
-            if ours["content"] and other["content"] and ours["content"] != other["content"]:
-                return f"its shards' content is not that of {name}"
-            if ours["subset"] != other["subset"]:
-                return f"it is another subset of {name}, or has another pack or max_tokens"
-        return None
 
 
 def _apply(selection: Selection, step: SubsetStep) -> Selection:

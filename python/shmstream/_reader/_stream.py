@@ -1,5 +1,6 @@
 """One source of a dataset."""
 
+import collections
 import dataclasses
 import inspect
 import weakref
@@ -32,7 +33,9 @@ class Stream:
     """One source of samples. Without weights, streams are mixed in proportion to their sizes.
 
     Args:
-        remote: A directory, file, glob or brace pattern, or its URL. It is never written to.
+        path: A directory, file, glob or brace pattern, or its URL. It is never written to.
+        name: What checkpoints and `set_weights` know it by. Otherwise checkpoints go by its data.
+        remote: MosaicML's name for `path`.
         local: Where to cache what is read from `remote`. Without a `remote`, the directory itself.
         split: A subdirectory of it, or else a word in its files' names. By default, the dataset's.
         proportion: Its share of an epoch, relative to the other streams', which all need one.
@@ -48,10 +51,15 @@ class Stream:
 
     # Set by `from_generator`.
     _structure: "Structure | None" = None
+    name: str | None = None
+    # The argument. A subclass may have its own use for the attribute `name`.
+    _name: str | None = None
 
     def __init__(
         self,
+        path: PathLike | None = None,
         *,
+        name: str | None = None,
         remote: PathLike | None = None,
         local: PathLike | None = None,
         split: str | None = None,
@@ -65,6 +73,13 @@ class Stream:
         format: str | None = None,
         keep_zip: bool | None = None,
     ) -> None:
+        if path is not None:
+            if remote is not None:
+                raise ConfigError("pass a path or remote=, not both")
+            _location.parse("the path", path)
+            remote = path
+        if name is not None:
+            self.name = self._name = _checked_name(name)
         self._storage_options = storage_options
         self.download_retry = download_retry
         self.download_timeout = download_timeout
@@ -87,6 +102,8 @@ class Stream:
                 f"a dataset has been built on this Stream, and would not notice another {name}: "
                 "build a new dataset on a new Stream, or on a copy.copy of this one"
             )
+        if is_argument and name == "name":
+            self._name = _checked_name(value)
         # It holds secrets, so it cannot be read back.
         super().__setattr__("_storage_options" if name == "storage_options" else name, value)
         if name in ("remote", "local") and "_root" in vars(self):
@@ -95,6 +112,7 @@ class Stream:
     def __repr__(self) -> str:
         """Without the secrets of its URL and its `storage_options`."""
         stated = {
+            "name": self._name,
             "remote": self.remote and str(self._root),
             "local": self._local and str(self._local),
         }
@@ -149,8 +167,14 @@ class Stream:
         return location
 
 
-_ARGUMENTS = inspect.signature(Stream).parameters.keys() - {"keep_zip"}
+_ARGUMENTS = inspect.signature(Stream).parameters.keys() - {"path", "keep_zip"}
 _IN_USE: weakref.WeakSet[Stream] = weakref.WeakSet()
+
+
+def _checked_name(name: Any) -> str | None:
+    if name is not None and not (isinstance(name, str) and name):
+        raise ConfigError(f"a Stream's name must be text that is not empty, not {shown(name)}")
+    return name
 
 
 def streams_of(
@@ -160,14 +184,12 @@ def streams_of(
     local: PathLike | None,
 ) -> list[Stream]:
     if streams is None:
-        if path is not None and remote is not None:
-            raise ConfigError("pass a path or remote=, not both")
-        if path is not None:
-            _location.parse("the path", path)
-            remote = path
-        return [Stream(remote=remote, local=local)]
+        return [Stream(path, remote=remote, local=local)]
     if path is not None or remote is not None or local is not None:
         raise ConfigError("pass streams=, or a path, remote= or local=, not both")
     if not streams or not all(isinstance(stream, Stream) for stream in streams):
         raise ConfigError(f"streams must be a list of at least one Stream, not {shown(streams)}")
+    names = collections.Counter(stream._name for stream in streams if stream._name)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ConfigError(f"several streams are named {repeated[0]!r}: give each its own name")
     return list(streams)
