@@ -34,6 +34,7 @@ TARGETS = [
         for each in WORKLOADS
         for layout in ("", "-arrow", "-tokens")
     ],
+    *[(f"{name}-beyond-memory", "native", PEERS, 1.25) for name in ("tokens", "blobs")],
     ("tokens-transform", "persistent", PEERS, 5),
     ("ragged", "stock", ("free",), 0.7),
     *[(name, "stock", ("mosaic-0-workers",), 10) for name in ("tokens", "rows", "blobs", "ragged")],

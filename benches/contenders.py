@@ -62,7 +62,7 @@ def _collate_fn(workload):
     return _pad if workload.name == "ragged" else None
 
 
-def _native(workload, path, **options):
+def native(workload, path, **options):
     from shmstream import RandomResizedCrop, StreamingDataLoader, StreamingDataset
 
     if workload.has_images:
@@ -130,7 +130,7 @@ def _litdata(workload, path, is_tokens, batch_decode="auto", **options):
 def _native_on_token_chunks(workload, path):
     from shmstream import TokensLoader
 
-    return _native(workload, path, item_loader=TokensLoader(SEQUENCE_LEN))
+    return native(workload, path, item_loader=TokensLoader(SEQUENCE_LEN))
 
 
 @dataclass
@@ -214,10 +214,10 @@ _LITDATA_MODES = {
 
 def contenders(workload: Workload) -> list[Contender]:
     if workload.format is not None:
-        return [Contender("shmstream", "native", workload.format, _native), *_own_library(workload)]
+        return [Contender("shmstream", "native", workload.format, native), *_own_library(workload)]
     if workload.has_images:
         return [
-            Contender("shmstream", "native", "mds", _native),
+            Contender("shmstream", "native", "mds", native),
             *(
                 Contender("mosaic", f"{n}-workers", "mds", partial(_mosaic, workers=n))
                 for n in (0, 2)
@@ -230,16 +230,16 @@ def contenders(workload: Workload) -> list[Contender]:
     if workload.name == "documents":
         modes = {"packed": {"pack": SEQUENCE_LEN}, "budget": {"max_tokens": 32 * SEQUENCE_LEN}}
         return [
-            Contender("shmstream", n, "mds-own", partial(_native, **o)) for n, o in modes.items()
+            Contender("shmstream", n, "mds-own", partial(native, **o)) for n, o in modes.items()
         ]
     found = [
-        Contender("shmstream", "native", "mds", _native),
+        Contender("shmstream", "native", "mds", native),
         Contender("shmstream", "stock", "mds", _stock),
     ]
     if workload.is_cold:
-        found.append(Contender("shmstream", "spilling", "mds", partial(_native, shm_limit="64mb")))
+        found.append(Contender("shmstream", "spilling", "mds", partial(native, shm_limit="64mb")))
     for suffix in ("", "-tokens" if workload.name == "tokens" else "-arrow"):
-        make = _native_on_token_chunks if suffix == "-tokens" else _native
+        make = _native_on_token_chunks if suffix == "-tokens" else native
         found.append(Contender("shmstream", "on-litdata" + suffix, "litdata" + suffix, make))
         for mode, options in _LITDATA_MODES.items():
             make = partial(_litdata, is_tokens=suffix == "-tokens", **options)

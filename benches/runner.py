@@ -51,7 +51,7 @@ class _Rounds:
         deadline = time.perf_counter() + seconds
         counts = []
         for batch in self._opened or self._open():
-            counts.append(_touch(batch))
+            counts.append(count_samples(batch))
             if time.perf_counter() > deadline and self._contender.library != "shmstream":
                 if self._is_cold:
                     raise TimeoutError(f"the epoch takes more than {seconds} s")
@@ -76,7 +76,7 @@ class _Rounds:
             next(self._opened)
 
     def run(self):
-        return sum(map(_touch, itertools.islice(self._opened or self._open(), self._batches)))
+        return sum(map(count_samples, itertools.islice(self._opened or self._open(), self._batches)))
 
     def _open(self):
         if self._loader is None:
@@ -88,7 +88,7 @@ class _Rounds:
         return self._opened
 
 
-def _touch(batch):
+def count_samples(batch):
     if isinstance(batch, dict):
         return len(next(batch[key] for key in ("id", "tokens", "image") if key in batch))
     return len(batch[0] if isinstance(batch, list) else batch)

@@ -15,6 +15,7 @@ import boto3
 import pytest
 from botocore.config import Config
 from contenders import Contender, contenders
+from memory_limit import drop_from_page_cache
 from object_store import KEY, SECRET, serving
 from waits import in_new_process
 from workloads import DATA, SEQUENCE_LEN, TOKENS
@@ -71,12 +72,6 @@ def _bare(directory, environment, streams, is_stored):
         return sum(file.stat().st_size for file in files) / (time.perf_counter() - started)
 
 
-def _drop_from_page_cache(directory):
-    for path in directory.iterdir():
-        with path.open() as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _measure(report, case, contender, prepare, source, environment):
     rounds = []
     for _ in range(ROUNDS if contender.library != "mosaic" else 1):
@@ -125,5 +120,5 @@ def test_cold_s3(report, server, contender):
 @pytest.mark.parametrize("contender", CONTENDERS, ids=lambda contender: contender.title)
 def test_cold_disk(report, contender):
     directory = TOKENS.directory(contender.layout)
-    prepare = partial(_drop_from_page_cache, directory)
+    prepare = partial(drop_from_page_cache, directory)
     _measure(report, "cold disk", contender, prepare, str(directory), {})

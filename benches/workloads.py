@@ -125,10 +125,10 @@ def _write_mds(workload, out):
             writer.write(sample)
 
 
-def _write_with_shmstream(workload, out, size_limit=SHARD_BYTES):
+def _write_with_shmstream(workload, out, size_limit=SHARD_BYTES, **options):
     from shmstream import MDSWriter
 
-    with MDSWriter(out=out, columns=workload.columns, size_limit=size_limit) as writer:
+    with MDSWriter(out=out, columns=workload.columns, size_limit=size_limit, **options) as writer:
         for sample in workload.generate():
             writer.write(sample)
 
@@ -182,6 +182,20 @@ def _write_parquet(workload, out):
         Dataset.from_list(list(samples)).to_parquet(f"{out}/{name}.parquet")
 
 
+def _write_large_parquet(workload, out):
+    """In row groups of 1,000, without holding a file in memory."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for name, samples in _files(workload):
+        groups = (list(itertools.islice(samples, 1000)) for _ in itertools.count())
+        tables = map(pa.Table.from_pylist, itertools.takewhile(bool, groups))
+        first = next(tables)
+        with pq.ParquetWriter(f"{out}/{name}.parquet", first.schema) as writer:
+            for table in itertools.chain([first], tables):
+                writer.write_table(table)
+
+
 def _write_json_lines(workload, out):
     import gzip
 
@@ -213,11 +227,13 @@ def _write_folder(workload, out):
 
 _WRITERS = {
     "parquet": _write_parquet,
+    "parquet-large": _write_large_parquet,
     "jsonl": _write_json_lines,
     "webdataset": _write_webdataset,
     "folder": _write_folder,
     "mds": _write_mds,
     "mds-own": _write_with_shmstream,
+    "mds-hashed": partial(_write_with_shmstream, hashes=["xxh3_64"]),
     "mds-1mb": partial(_write_with_shmstream, size_limit="1mb"),
     "litdata": _write_litdata,
     "litdata-arrow": _write_litdata_arrow,

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from memory_limit import enter, memory_limit
 import torch
 from launches import IS_SOAK, as_rank, pause
 from support import after_mounting, decodes, ids, leftovers, regions, wait_until, write_numbered
@@ -123,28 +124,13 @@ def test_nothing_writable(read_with, packed):
 @pytest.fixture
 def cgroup():
     """A memory cgroup below this process's own, and its limit: a fraction of the data."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("memory", ""):
-            break
-    group = Path(f"/sys/fs/cgroup/{controllers}{path}/shmstream-test-{os.getpid()}")
-    try:
-        group.mkdir()
-    except OSError:
-        pytest.skip("cannot create a cgroup")
-    try:
-        limit = group / ("memory.limit_in_bytes" if controllers else "memory.max")
-        if not limit.exists():
-            pytest.skip("the memory controller is not delegated")
-        limit.write_text(str((128 if IS_SOAK else 96) * MIB))
-        yield group, int(limit.read_text())
-    finally:
-        wait_until(lambda: not (group / "cgroup.procs").read_text())
-        group.rmdir()
+    limit = (128 if IS_SOAK else 96) * MIB
+    with memory_limit(limit) as group:
+        yield group, limit
 
 
 def read_in_cgroup(group, path, options):
-    (group / "cgroup.procs").write_text(str(os.getpid()))
+    enter(group)
     dataset = StreamingDataset(path, shuffle=True, **options)
     assert sorted(ids(StreamingDataLoader(dataset, 16))) == list(range(SAMPLES))
     return regions()

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex};
 
 use crate::batch::{Batch, CallerBuffer, Rows};
 use crate::catalog::Catalog;
-use crate::catalog::stream_files::Caching;
 use crate::column::projection::Projection;
-use crate::error::{Error, Interrupt, Kind, Result, size};
+use crate::error::{Error, Interrupt, Kind, Result};
 use crate::layout;
 use crate::layout::schema;
-use crate::order::{Node, Order, Pick, Plan, Settings, Share, Space};
+use crate::order::{Node, Order, Pick, Plan, Settings, Share};
 use crate::pass::feed::{Feed, Output};
+use crate::pass::fitting::{self, Shortfall};
 use crate::shards::in_place::InPlace;
 use crate::shards::open::OpenShards;
 use crate::shards::shard::Shard;
@@ -20,24 +20,6 @@ use crate::storage::pool::JobSettings;
 use crate::storage::region::Region;
 use crate::sys::fork::PerProcess;
 use crate::sys::locked;
-
-/// A cache so far below the working set that shards are downloaded several times an epoch.
-pub struct Shortfall {
-    needed_bytes: u64,
-    room_bytes: u64,
-}
-
-impl std::fmt::Display for Shortfall {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let (needed, room) = (size(self.needed_bytes), size(self.room_bytes));
-        write!(
-            formatter,
-            "the cache may take {room}, and this node reads {needed} of shards side by side, so \
-             each is downloaded several times in an epoch: raise cache_limit, pass a local= with \
-             more room, or lower shuffle_block_size"
-        )
-    }
-}
 
 pub struct Dataset {
     pub catalog: Arc<Catalog>,
@@ -97,24 +79,13 @@ impl Dataset {
         ranks_on_node: u64,
     ) -> Result<(Feed, Option<Shortfall>)> {
         let (open_shards, mut order) = (self.open_shards()?, Order::new(settings));
-        let streams = self.catalog.streams.iter();
-        let is_used_by = streams.map(|s| s.files.caching == Caching::Always).collect();
-        let room = Space { bytes: open_shards.cache_budget_bytes(), is_used_by };
-        let fit = order.fit(&room, Node { ranks: ranks_on_node, world_size: share.world_size });
-        let shortfall = Shortfall { needed_bytes: fit.needed_bytes, room_bytes: room.bytes };
-        if fit.needed_bytes > room.bytes && share.worker == 0 {
-            let (needed, room) = (size(shortfall.needed_bytes), size(room.bytes));
-            log::info!(
-                "the cache may take {room}, and this node reads {needed} of shards side by side, \
-                 so it keeps only the samples that come soon, and downloads shards again"
-            );
-        }
+        let node = Node { ranks: ranks_on_node, world_size: share.world_size };
+        let shortfall = fitting::fit(&mut order, &open_shards, node, share);
         let plan = Plan::new(order, share);
         let following =
             following.map(|next| Plan::new(Order::new(next), Share { skipped: 0, ..share }));
-        let (projection, readers) = (self.projection.clone(), ranks_on_node * share.workers);
-        let feed = Feed::new(open_shards, projection, plan, following, output, readers);
-        Ok((feed, fit.is_costly.then_some(shortfall)))
+        let feed = Feed::new(open_shards, self.projection.clone(), plan, following, output, node);
+        Ok((feed, shortfall))
     }
 
     /// Locates one sample if its shard is open and needs no check, which never blocks.
@@ -167,7 +138,7 @@ impl Dataset {
 }
 
 fn may_be_looked_up(shard: &Shard) -> bool {
-    shard.in_place.as_ref().is_none_or(InPlace::may_be_looked_up)
+    shard.in_place.as_ref().is_none_or(InPlace::may_be_looked_up) || shard.checks_each_sample()
 }
 
 /// A lookup has no later moment at which to raise, so it waits for the check of its shard.
@@ -186,5 +157,9 @@ fn checked_shard_of(
 }
 
 fn one_row(pick: Pick, shard: Arc<Shard>) -> Rows {
+    if shard.bytes.is_paged() {
+        crate::sys::mapping::install_sigbus_handler();
+        shard.record(pick.index).into_iter().for_each(|record| shard.bytes.read_ahead(record));
+    }
     Rows { picks: vec![pick], places: vec![0], shards: vec![shard], ..Rows::default() }
 }

@@ -126,6 +126,7 @@ impl<T: CallerBuffer> Batch<T> {
         for (row, record) in records.into_iter().enumerate() {
             let (shard, flawed) = (rows.shard(row), |flaw| (row, flaw));
             let schema = &catalog.schemas[shard.schema as usize];
+            shard.check_when_read(rows.picks[row].index, record.len()).map_err(flawed)?;
             spans.clear();
             shard.layout.split(&shard.bytes, record, schema, &mut spans).map_err(flawed)?;
             for selected in &projection.layouts[shard.schema as usize] {

@@ -51,6 +51,13 @@ impl Stream {
         self.listing.format.has_file_per_sample() && self.files.caching == Caching::Never
     }
 
+    /// Whether its shards may go to the job's pool.
+    pub fn needs_pool(&self) -> bool {
+        self.listing.needs_decoding
+            && self.files.caching != Caching::Always
+            && !self.is_read_singly()
+    }
+
     /// The index in the listing of the catalog's shard of that number.
     pub fn index_of(&self, shard: u32) -> usize {
         (shard - self.first_shard) as usize
@@ -165,8 +172,7 @@ impl Catalog {
 
     /// Whether any shard may go to the job's pool.
     pub fn needs_pool(&self) -> bool {
-        let uses_pool = |s: &Stream| s.files.caching != Caching::Always && !s.is_read_singly();
-        self.streams.iter().any(|s| s.listing.needs_decoding && uses_pool(s))
+        self.streams.iter().any(Stream::needs_pool)
     }
 
     pub fn shard(&self, number: u32) -> ShardInfo<'_> {

@@ -37,7 +37,7 @@ pub use schedule::{Cursors, Schedule};
 pub use selection::{Selection, Sizes};
 pub use shape::{Shape, Shuffle, Version, Weight};
 use space::Phasing;
-pub use space::{Fit, Node, Space};
+pub use space::{Fit, Footprint, Node, Space};
 use splitter::BatchSplitter;
 pub use stream::Stream;
 use stream::StreamOrder;
@@ -104,6 +104,13 @@ impl Order {
             Some(end) => draws.start < end.get(),
             None => self.streams[stream].may_read(key.shard, draws),
         }
+    }
+
+    /// Whether the sample's neighbours in its shard come at about the same time.
+    pub fn is_in_strand(&self, stream: usize, pick: Pick) -> bool {
+        let Stream { selection, shape, .. } = &self.streams[stream].stream;
+        let documents = selection.grouping.as_ref().map_or(selection, |g| &g.documents);
+        (shape.strands > 1 || shape.window_len == 1) && documents.has_neighbours(pick)
     }
 
     pub fn phase_picks(&self, stream: usize, end: NonZeroU64) -> impl Iterator<Item = Pick> {

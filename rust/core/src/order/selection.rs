@@ -8,6 +8,8 @@ use std::sync::Arc;
 use super::permutation::{derive, permute, unpermute};
 use super::{Grouping, Pick};
 
+const PAGE_BYTES: u64 = 4096;
+
 pub struct Selection {
     /// The number of the stream's first shard in its catalog.
     pub(super) first_shard: u32,
@@ -161,7 +163,7 @@ impl Selection {
         self.samples().saturating_mul(self.item_bytes())
     }
 
-    pub(super) fn grain_bytes(&self) -> u64 {
+    pub fn grain_bytes(&self) -> u64 {
         self.sizes.grain_bytes
     }
 
@@ -204,6 +206,20 @@ impl Selection {
             selection = wider;
         }
         Pick { shard: self.first_shard + shard as u32, index: index as u32 }
+    }
+
+    /// Whether the bytes around a sample are mostly of selected samples with nearby indices.
+    pub(super) fn has_neighbours(&self, pick: Pick) -> bool {
+        let (shard, mut selection) = ((pick.shard - self.first_shard) as usize, self);
+        let mut is_stray = false;
+        while let Some((wider, narrowing)) = &selection.narrowing {
+            let is_beyond = u64::from(pick.index) >= selection.size_of(shard);
+            is_stray = is_beyond && matches!(narrowing, Narrowing::Scattered { .. });
+            selection = wider;
+        }
+        // Reading one sample reads its whole page anyway.
+        let most_gap = 2 + PAGE_BYTES / self.item_bytes();
+        !is_stray && self.size_of(shard) * most_gap >= selection.size_of(shard)
     }
 
     fn number_at(&self, index: u64) -> u64 {

@@ -1,7 +1,8 @@
 //! Fits what a node keeps of the order's shards to its space. That never changes the order.
 
+use super::shape::DOCUMENT_STRANDS;
 use super::stream::StreamOrder;
-use super::{Order, Shape};
+use super::{Order, Shape, Stream};
 
 /// The space that a node has for shards in its cache, or in its pool.
 pub struct Space {
@@ -36,6 +37,16 @@ pub struct Fit {
     pub is_costly: bool,
 }
 
+/// What a node reads side by side.
+#[derive(Default)]
+pub struct Footprint {
+    /// The whole shards.
+    pub window_bytes: u64,
+    pub strands: u64,
+    /// One strip of each of them.
+    pub band_bytes: u64,
+}
+
 impl Node {
     /// How many of a stream's lanes it reads, counting in whole runs of `spread` lanes.
     fn lanes(self, lanes: u64, spread: u64) -> u64 {
@@ -60,6 +71,12 @@ impl StreamOrder {
         samples.saturating_mul(self.stream.selection.item_bytes())
     }
 
+    /// The whole shards that a node reads side by side.
+    fn whole_bytes(&self, node: Node) -> u64 {
+        let Stream { shape, selection, .. } = &self.stream;
+        self.window_bytes(node.windows(*shape, shape.spread)).min(selection.bytes())
+    }
+
     /// Whether a phase of that length fetches more than twice its own bytes.
     fn is_costly(&self, phase_len: u64) -> bool {
         let (selection, strands) = (&self.stream.selection, self.stream.shape.strands);
@@ -69,6 +86,23 @@ impl StreamOrder {
 }
 
 impl Order {
+    pub fn footprint(&self, node: Node) -> Footprint {
+        let mut all = Footprint::default();
+        let add = |total: &mut u64, more: u64| *total = total.saturating_add(more);
+        for order in self.streams.iter().filter(|order| order.stream.weight > 0) {
+            let Stream { shape, selection, .. } = &order.stream;
+            let strands = node.lanes(shape.lanes, 1) * shape.strands;
+            let strip_bytes = shape.strip_len.saturating_mul(selection.item_bytes());
+            add(&mut all.window_bytes, order.whole_bytes(node));
+            add(
+                &mut all.strands,
+                strands * selection.grouping.as_ref().map_or(1, |_| DOCUMENT_STRANDS),
+            );
+            add(&mut all.band_bytes, strands.saturating_mul(strip_bytes));
+        }
+        all
+    }
+
     /// Cuts windows into phases if their shards do not fit, or if the node reads only a part of each.
     pub fn fit(&mut self, space: &Space, node: Node) -> Fit {
         if space.bytes == 0 || self.is_grouped() {
@@ -82,12 +116,7 @@ impl Order {
         };
         let all_bytes = total(&|order| order.stream.selection.bytes());
         let in_phases = total(&|order| order.window_bytes(node.windows(order.stream.shape, 1)));
-        let needed_bytes = total(&|order| {
-            let shape = order.stream.shape;
-            order
-                .window_bytes(node.windows(shape, shape.spread))
-                .min(order.stream.selection.bytes())
-        });
+        let needed_bytes = total(&|order| order.whole_bytes(node));
         let mut is_costly = false;
         for order in &mut streams {
             let (Shape { lanes, spread, .. }, whole) =

@@ -3,13 +3,15 @@
 //! Such a mapping shows whatever is written to the file later. So after copying from it, a reader
 //! calls `stat` for the file's version, which the kernel changes before it changes any byte.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
+use std::sync::{Mutex, OnceLock};
 
-use crate::error::Result;
+use rustc_hash::FxHashSet;
+
+use crate::error::{Flaw, Result};
 use crate::source::SourceFile;
-use crate::sys::{SECOND, now};
+use crate::sys::{SECOND, locked, now};
 
 /// A `stat` takes about a microsecond, so these take under 2% of a CPU.
 const STATS_PER_SECOND: i64 = 16_000;
@@ -19,6 +21,8 @@ const SAVING_TIME: i64 = SECOND / 2;
 const LOCAL_INTERVAL: i64 = SECOND / 10;
 /// On a network a `stat` may be a request, so a file gets one only this often.
 const NETWORK_INTERVAL: i64 = 10 * SECOND;
+/// Packing reads a long document once for each of its rows, so its check is remembered.
+const LEAST_REMEMBERED_BYTES: usize = 64 << 10;
 
 /// The moment up to which this process has used up its calls.
 static USED_UNTIL: AtomicI64 = AtomicI64::new(0);
@@ -36,6 +40,7 @@ pub struct InPlace {
     /// How many passes that hand over only ids have queued the check. They will raise if it fails,
     /// so `dataset[id]` need not wait for it.
     pub covering_passes: AtomicU32,
+    checked_samples: Mutex<FxHashSet<u32>>,
     is_on_network: bool,
     last_stat: AtomicI64,
     is_read_since_stat: AtomicBool,
@@ -60,6 +65,7 @@ impl InPlace {
             is_checked_first,
             checked_by_pass,
             covering_passes,
+            checked_samples: Mutex::default(),
             is_on_network,
             last_stat: now().into(),
             is_read_since_stat,
@@ -81,6 +87,22 @@ impl InPlace {
     /// Whether `dataset[id]` may read it without waiting for its check.
     pub fn may_be_looked_up(&self) -> bool {
         self.is_sound() || self.may_be_checked_later() && self.covering_passes.load(Relaxed) > 0
+    }
+
+    /// Runs a sample's `check`, unless it is large and has passed before.
+    pub fn check_once(
+        &self,
+        index: u32,
+        record_bytes: usize,
+        check: impl FnOnce() -> std::result::Result<(), Flaw>,
+    ) -> std::result::Result<(), Flaw> {
+        if record_bytes < LEAST_REMEMBERED_BYTES {
+            return check();
+        } else if !locked(&self.checked_samples).contains(&index) {
+            check()?;
+            locked(&self.checked_samples).insert(index);
+        }
+        Ok(())
     }
 
     /// Whether the file was shorter at the last `stat`.

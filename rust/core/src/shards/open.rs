@@ -1,5 +1,6 @@
 //! The shards of a dataset that are open in this process. Its threads load each only once.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,8 @@ pub struct OpenShards {
     pub loader: ShardLoader,
     /// The checks that passes have left undone.
     pub pending_checks: Mutex<Vec<PendingCheck>>,
+    /// Whether a pass has been short of memory. Its mappings stay paged, so later passes page too.
+    pub is_paged: AtomicBool,
     state: Mutex<State>,
     loaded: Condvar,
     cache_budget_bytes: Mutex<Option<u64>>,
@@ -80,13 +83,14 @@ impl Receiver for Single {
 impl OpenShards {
     pub fn new(catalog: Arc<Catalog>, job: JobSettings) -> Self {
         let loader = ShardLoader::new(catalog.clone(), &job);
-        let (pending_checks, state, loaded, cache_budget_bytes) = Default::default();
+        let (pending_checks, is_paged, state, loaded, cache_budget_bytes) = Default::default();
         Self {
             raw_bytes: catalog.raw_bytes(),
             catalog,
             job,
             loader,
             pending_checks,
+            is_paged,
             state,
             loaded,
             cache_budget_bytes,

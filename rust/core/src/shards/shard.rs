@@ -115,9 +115,26 @@ impl Shard {
         }
     }
 
-    /// Whether [`Shard::check_sample`] can stand in for a check of the whole file's hash.
-    pub fn has_sample_checksums(&self) -> bool {
-        self.checksum_seed.is_some()
+    /// Whether each sample is checked when it is read, in place of the file's hash. That is for a
+    /// shard that is short of memory, which hashing would read from disk once more.
+    #[inline]
+    pub fn checks_each_sample(&self) -> bool {
+        self.bytes.is_paged()
+            && self.checksum_seed.is_some()
+            && self.in_place.as_ref().is_some_and(InPlace::may_be_checked_later)
+    }
+
+    /// Checks a sample that is about to be read, if [`Shard::checks_each_sample`].
+    #[inline]
+    pub fn check_when_read(
+        &self,
+        index: u32,
+        record_bytes: usize,
+    ) -> std::result::Result<(), Flaw> {
+        match self.in_place.as_ref().filter(|_| self.checks_each_sample()) {
+            Some(in_place) => in_place.check_once(index, record_bytes, || self.check_sample(index)),
+            None => Ok(()),
+        }
     }
 
     /// Checks a sample and its offsets against its checksum. Without one, it passes.

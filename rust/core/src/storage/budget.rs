@@ -30,3 +30,9 @@ impl Budget {
         })
     }
 }
+
+/// A budget's leading bits, so that processes that measure it at about the same time agree.
+pub fn rounded_down(bytes: u64) -> u64 {
+    let low_bits = bytes.checked_ilog2().unwrap_or(0).saturating_sub(3);
+    bytes >> low_bits << low_bits
+}

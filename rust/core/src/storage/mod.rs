@@ -18,6 +18,8 @@ pub mod region;
 pub mod shared_build;
 pub mod stall;
 
+pub use budget::rounded_down;
+
 use crate::error::Result;
 
 /// What came of asking the pool or the cache for a shard.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
@@ -11,6 +11,9 @@ use super::fork::{self, Owned};
 use super::guard::Guard;
 pub use super::guard::install_sigbus_handler;
 use super::lock::LockFile;
+
+/// The kernel cuts a longer request down to a limit of the device's, which may be as low as this.
+const READ_AHEAD_BYTES: usize = 128 << 10;
 
 /// A mapping that survives SIGBUS, and that a forked child neither inherits nor unmaps.
 struct Mapped {
@@ -59,6 +62,7 @@ enum Backing {
     File {
         mapped: Mapped,
         sentinel: (usize, u8),
+        is_paged: AtomicBool,
         _descriptor: Option<LockFile>,
     },
 }
@@ -104,6 +108,7 @@ impl Bytes {
             backing: Backing::File {
                 mapped,
                 sentinel: (tail_start - offset + at, value),
+                is_paged: AtomicBool::new(false),
                 _descriptor: None,
             },
         })
@@ -111,6 +116,32 @@ impl Bytes {
 
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    /// From now on, a page fault reads only its own page, and the rest is for [`Bytes::read_ahead`].
+    pub fn begin_paging(&self) {
+        if let Backing::File { mapped, is_paged, .. } = &self.backing
+            && !is_paged.swap(true, Ordering::Relaxed)
+        {
+            mapped.parts.get().inspect(|(_, raw)| drop(raw.advise(Advice::Random)));
+        }
+    }
+
+    #[inline]
+    pub fn is_paged(&self) -> bool {
+        matches!(&self.backing, Backing::File { is_paged, .. } if is_paged.load(Ordering::Relaxed))
+    }
+
+    /// Has the kernel start to read what it lacks of the range, as far as the bytes go.
+    pub fn read_ahead(&self, range: std::ops::Range<usize>) {
+        let Backing::File { mapped, .. } = &self.backing else { return };
+        let Some((_, raw)) = mapped.parts.get() else { return };
+        let skipped = self.start.addr() - mapped.start.addr();
+        let start = skipped + range.start.min(self.len);
+        let end = skipped + range.end.min(self.len);
+        for at in (start - start % rustix::param::page_size()..end).step_by(READ_AHEAD_BYTES) {
+            let _ = raw.advise_range(Advice::WillNeed, at, READ_AHEAD_BYTES.min(end - at));
+        }
     }
 
     /// Whether everything copied so far was the file's real content. Ask after copying.

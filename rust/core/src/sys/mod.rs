@@ -1,5 +1,6 @@
 //! What the core needs from Linux. All of the crate's `unsafe` is in here.
 
+pub mod direct;
 #[allow(unsafe_code)]
 pub mod fork;
 #[allow(unsafe_code)]

@@ -109,7 +109,9 @@ impl Feed {
 
             if !in_place.may_be_checked_later() || self.catalog().is_checked_before_use() {
                 urgent.push((&**shard, chunk.first_pick_in(at)));
-            } else if in_place.checked_by_pass.load(Relaxed) != self.checks.id {
+            } else if in_place.checked_by_pass.load(Relaxed) != self.checks.id
+                && !shard.checks_each_sample()
+            {
                 self.queue_check(
                     PendingCheck::new(shard.clone(), chunk.first_pick_in(at), number),
                     number + self.checks.delay,
@@ -236,7 +238,10 @@ impl Feed {
 
     fn step(&self, pending: &mut PendingCheck, interrupt: Interrupt) -> Result<Step> {
         let checker = &self.open.loader.checker;
-        let step = checker.step(&pending.shard, &mut pending.check)?;
+        let step = match pending.shard.checks_each_sample() {
+            true => Step::Finished,
+            false => checker.step(&pending.shard, &mut pending.check)?,
+        };
         let in_place = pending.in_place();
         if step == Step::Finished && !in_place.is_confirmed() {
             in_place.stat();

@@ -17,12 +17,21 @@ pub struct Chunk {
     pub keys: Vec<ShardKey>,
     /// For each key, its shard once that is open.
     pub shards: Vec<Option<Arc<Shard>>>,
+    /// Whether the pass did not hold all of them when the chunk's turn came.
+    pub was_loaded: bool,
 }
 
 impl Chunk {
     pub fn new(start: u64, picks: Vec<Pick>, phases: &[Option<NonZeroU64>]) -> Self {
         let (keys, shard_of_pick) = distinct_keys(&picks, phases);
-        Self { start, picks, shard_of_pick, shards: vec![None; keys.len()], keys }
+        Self {
+            start,
+            picks,
+            shard_of_pick,
+            shards: vec![None; keys.len()],
+            keys,
+            was_loaded: false,
+        }
     }
 
     /// The indices of the keys that have no shard yet.

@@ -33,6 +33,9 @@ impl Feed {
 
     pub(super) fn hold(&self, key: ShardKey, shard: Arc<Shard>) {
         self.early.compare(key, &shard);
+        if self.paging.is_some() {
+            shard.bytes.begin_paging();
+        }
         let mut held = locked(&self.held);
         held.shards.insert(key, shard);
         held.calls_since_release += 1;

@@ -2,7 +2,8 @@
 //!
 //! [`Feed::gather`] may run on any thread, for several chunks at once. It takes a chunk's shards
 //! from those that the pass holds (`held`), loads the rest (`load`), and queues their hash checks
-//! (`checks`). Other threads load shards ahead of it (`preload`). When it cannot have a whole
+//! (`checks`). Other threads load shards ahead of it (`preload`), and if they are
+//! larger than memory it asks the kernel for the coming samples (`paging`). When it cannot have a whole
 //! shard, it works on an extract (`early`, `phases`, `stretches`).
 
 mod checks;
@@ -10,6 +11,7 @@ mod chunk;
 mod early;
 mod held;
 mod load;
+mod paging;
 mod phases;
 mod preload;
 mod stall;
@@ -24,18 +26,20 @@ use checks::Checks;
 use chunk::{Chunk, distinct_keys};
 use early::Early;
 use held::Held;
+use paging::Paging;
 use phases::Phases;
 use preload::Preloads;
 use stretches::Stretches;
+pub use stretches::budget_bytes as stretch_bytes;
 
 use crate::batch::{Batch, CallerBuffer, Rows};
 use crate::catalog::Catalog;
 use crate::column::projection::Projection;
 use crate::error::{Error, Interrupt, Kind, Result};
-use crate::order::{Pick, Plan, ShardKey};
+use crate::order::{Node, Pick, Plan, ShardKey};
 use crate::pass::meter::{Meter, timed};
 use crate::shards::open::OpenShards;
-use crate::sys::locked;
+use crate::sys::{locked, memory};
 
 /// How often a chunk is gathered again because a shard vanished or changed under it.
 const MAX_LOSSES: u32 = 256;
@@ -81,6 +85,8 @@ pub struct Feed {
     held: Mutex<Held>,
     checks: Checks,
     preloads: Preloads,
+    /// Present if the shards in use do not fit in memory.
+    paging: Option<Paging>,
     early: Early,
     phases: Phases,
     stretches: Stretches,
@@ -93,8 +99,9 @@ impl Feed {
         plan: Plan,
         following: Option<Plan>,
         output: Output,
-        readers_on_node: u64,
+        node: Node,
     ) -> Self {
+        let readers_on_node = node.ranks * plan.workers();
         let item_bytes = plan.order().item_bytes(open.catalog.mean_sample_bytes());
         let most_ahead = open.cache_budget_len(item_bytes, readers_on_node) / AHEAD_SHARE;
         let chunk_len = match output {
@@ -109,7 +116,18 @@ impl Feed {
             _ => plan.samples(),
         };
         let projection = if output == Output::Ids { Arc::default() } else { projection };
-        let stretches = Stretches::new(chunk_len, item_bytes, readers_on_node);
+        let stretches =
+            Stretches::new(chunk_len, item_bytes, open.catalog.raw_bytes(), readers_on_node);
+        let (footprint, memory_bytes) = (plan.order().footprint(node), memory::available_bytes());
+        let is_needed = Paging::is_needed(&footprint, memory_bytes);
+        let paging = (open.is_paged.fetch_or(is_needed, Relaxed) || is_needed).then(|| {
+            Paging::new(
+                &footprint,
+                memory_bytes,
+                chunk_len.saturating_mul(item_bytes),
+                readers_on_node,
+            )
+        });
         let (cursor, reach, losses, held, early, phases) = Default::default();
         let checks = Checks::new(&plan, samples, chunk_len, open.catalog.samples);
         let feed = Self {
@@ -128,6 +146,7 @@ impl Feed {
             held,
             checks,
             preloads: Preloads::new(following),
+            paging,
             early,
             phases,
             stretches,
@@ -206,7 +225,9 @@ impl Feed {
             let loaded = timed(&self.meter.loading, || self.load(&mut chunk, interrupt));
             self.meter.loads_under_way.fetch_sub(1, Relaxed);
             loaded?;
+            chunk.was_loaded = true;
         }
+        self.page_ahead(&chunk, number, interrupt);
         if self.catalog().cache.is_some() {
             self.confirm_early()?;
         }

@@ -22,7 +22,8 @@ use crate::shards::shard::Shard;
 use crate::storage::Outcome;
 use crate::sys::locked;
 
-const PROBE_LEN: u64 = 256;
+/// Enough that the probes of a period meet nearly every strand.
+const PROBE_LEN: u64 = 1024;
 /// A *period* is the samples in which every lane gets through an eighth of a window.
 const PROBES_PER_PERIOD: u64 = 16;
 /// The lanes' last windows are about this many periods long, and need no new shard.

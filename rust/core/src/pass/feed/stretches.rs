@@ -23,10 +23,18 @@ const MAX_STRETCH_BYTES: u64 = 1 << 30;
 /// headroom.
 const HEADROOM_SHARE: u64 = 8;
 const BOOKKEEPING_BYTES_PER_SAMPLE: u64 = 16;
+/// The length of the one stretch of a dataset that fits whole. It needs no extracts.
+const WHOLE_PASS: u64 = 1 << 62;
+
+/// What one stretch may take of a reader's memory.
+pub fn budget_bytes(readers_on_node: u64) -> u64 {
+    (memory::available_bytes() / HEADROOM_SHARE / readers_on_node).min(MAX_STRETCH_BYTES)
+}
 
 pub struct Stretches {
     chunk_len: u64,
     sample_bytes: u64,
+    dataset_bytes: u64,
     readers_on_node: u64,
     /// The samples in a stretch, which are whole chunks. It is chosen when it is first needed.
     len: OnceLock<u64>,
@@ -41,9 +49,14 @@ struct Stretch {
 }
 
 impl Stretches {
-    pub fn new(chunk_len: u64, sample_bytes: u64, readers_on_node: u64) -> Self {
+    pub fn new(
+        chunk_len: u64,
+        sample_bytes: u64,
+        dataset_bytes: u64,
+        readers_on_node: u64,
+    ) -> Self {
         let (len, by_start) = Default::default();
-        Self { chunk_len, sample_bytes, readers_on_node, len, by_start }
+        Self { chunk_len, sample_bytes, dataset_bytes, readers_on_node, len, by_start }
     }
 
     /// Gives the chunk the extracts that its stretch has of its missing shards.
@@ -71,9 +84,11 @@ impl Stretches {
     /// The stretch that holds sample `at`, and its samples.
     fn around(&self, at: u64) -> (Arc<Stretch>, Range<u64>) {
         let len = *self.len.get_or_init(|| {
-            let budget = memory::available_bytes() / HEADROOM_SHARE / self.readers_on_node;
-            let samples =
-                budget.min(MAX_STRETCH_BYTES) / (self.sample_bytes + BOOKKEEPING_BYTES_PER_SAMPLE);
+            let budget = budget_bytes(self.readers_on_node);
+            if self.dataset_bytes <= budget {
+                return WHOLE_PASS;
+            }
+            let samples = budget / (self.sample_bytes + BOOKKEEPING_BYTES_PER_SAMPLE);
             (samples / self.chunk_len).max(1) * self.chunk_len
         });
         let start = at - at % len;
@@ -85,6 +100,21 @@ impl Feed {
     /// Keeps what the stretch around sample `at` needs of `whole`.
     pub(super) fn keep_for_stretch(&self, at: u64, number: u32, whole: Shard) -> Arc<Shard> {
         let (stretch, samples) = self.stretches.around(at);
+        let kept = match samples.end {
+            WHOLE_PASS => Arc::new(whole),
+            _ => Arc::new(self.extract_for(&stretch, samples, number, whole)),
+        };
+        locked(&stretch.shards).insert(number, kept.clone());
+        kept
+    }
+
+    fn extract_for(
+        &self,
+        stretch: &Stretch,
+        samples: Range<u64>,
+        number: u32,
+        whole: Shard,
+    ) -> Shard {
         let picks = stretch.sorted_picks.get_or_init(|| {
             let mut picks = self.picks(samples);
             picks.sort_unstable();
@@ -96,8 +126,6 @@ impl Feed {
         let extract =
             Extract { number, subset: &Subset::new(indices), input: Input::Whole(&whole) };
         // A damaged shard stays whole, so that the error comes with the damaged sample.
-        let kept = Arc::new(extract.open(self.catalog(), &|| false).unwrap_or(whole));
-        locked(&stretch.shards).insert(number, kept.clone());
-        kept
+        extract.open(self.catalog(), &|| false).unwrap_or(whole)
     }
 }

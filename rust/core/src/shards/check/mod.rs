@@ -19,6 +19,7 @@ use crate::shards::in_place::InPlace;
 use crate::shards::shard::{Shard, TRUNCATED};
 use crate::storage::region::Region;
 use crate::storage::stall::STALL_TIMEOUT;
+use crate::sys::direct::DirectReader;
 use crate::sys::lock::{Access, LockFile};
 use crate::sys::mapping::install_sigbus_handler;
 use crate::sys::now;
@@ -52,6 +53,8 @@ struct Hashing {
     hasher: Hasher,
     done_bytes: usize,
     started: i64,
+    /// For a shard that is short of memory, so that hashing evicts none of the coming samples.
+    direct: Option<DirectReader>,
 }
 
 /// What we have seen of another process's work on the shard.
@@ -154,7 +157,11 @@ impl Checker {
                 return Ok(Step::Later);
             }
         }
-        let start = || Hashing { hasher: algorithm.hasher(), done_bytes: 0, started: now() };
+        let start = || {
+            let file = shard.bytes.is_paged().then(|| in_place.file.open_mounted().ok()).flatten();
+            let direct = file.and_then(|file| DirectReader::new(file, STEP_BYTES).ok());
+            Hashing { hasher: algorithm.hasher(), done_bytes: 0, started: now(), direct }
+        };
         let mut hashing = check.hashing.take().unwrap_or_else(start);
         self.hashed_bytes.fetch_add(hashing.advance(shard) as u64, Relaxed);
         job.inspect(|job| _ = job.progress(mark.value).fetch_add(1, Relaxed));
@@ -192,6 +199,13 @@ impl Hashing {
         install_sigbus_handler();
         let mut buffer = [0; PIECE_BYTES];
         let (start, end) = (self.done_bytes, shard.bytes.size().min(self.done_bytes + STEP_BYTES));
+        let read = self.direct.as_mut().and_then(|direct| direct.read(start as u64).ok());
+        if let Some(piece) = read.filter(|piece| piece.len() == end - start) {
+            self.hasher.update(piece);
+            self.done_bytes = end;
+        } else if shard.bytes.is_paged() {
+            shard.bytes.read_ahead(start..end + STEP_BYTES);
+        }
         while self.done_bytes < end {
             let piece = &mut buffer[..PIECE_BYTES.min(end - self.done_bytes)];
             shard.bytes.copy(self.done_bytes, piece).expect("the piece is inside the shard");

@@ -90,13 +90,11 @@ impl Cache {
         Self { sources, disks, limit_bytes, allowance_bytes, others_files, has_logged_budget }
     }
 
-    /// What the dataset's files may take now. The free space is rounded down to its leading bits,
-    /// so that processes that ask at about the same time agree.
+    /// What the dataset's files may take now.
     pub fn budget_bytes(&self) -> Result<u64> {
         let mut least = self.limit_bytes.unwrap_or(u64::MAX);
         for Disk { budget_bytes, .. } in self.count()? {
-            let low_bits = budget_bytes.checked_ilog2().unwrap_or(0).saturating_sub(3);
-            least = least.min(budget_bytes >> low_bits << low_bits);
+            least = least.min(super::rounded_down(budget_bytes));
         }
         Ok(least)
     }

@@ -243,7 +243,6 @@ fn checksums_catch_damage_to_a_record_its_offset_or_its_checksum() {
 fn a_mapped_shard_checks_its_samples_from_its_tables() {
     let files = Files::new(MdsWithChecksums);
     let whole = files.open(ROOMY_POOL).whole();
-    assert!(whole.has_sample_checksums());
     assert_eq!(whole.tables(), 0..whole.record(0).unwrap().start);
     files.overwrite("a.mds", whole.record(5).unwrap().start as u64 + 9, b"!");
     let mapped = files.open(ROOMY_POOL).attempt(None, Effort::Anywhere).unwrap().unwrap();
