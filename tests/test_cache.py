@@ -18,7 +18,7 @@ from shmstream import Stream, StreamingDataLoader, StreamingDataset, errors
 
 # Shards of about 26 kB. Four lanes with windows of eight make a working set of about sixty.
 SHAPE = {"per_shard": 100, "width": 62}
-SHARD_BYTES = 26_500
+SHARD_BYTES = 26_700
 LANES = {"shuffle": True, "num_canonical_nodes": 4}
 
 READER = """
@@ -206,7 +206,7 @@ def test_three_weighted_streams_alternate_with_evaluation(store, upload):
             assert len(ids([batch])) == 50
             assert step % 10 or ids(val) == list(range(40))
         assert step == len(train) - 1
-    assert len(store.shard_reads()) < 3 * 30 * 5
+    assert store.shard_bytes() < 3 * 30 * 5 * SHARD_BYTES
 
 
 def flip_a_byte(path):
