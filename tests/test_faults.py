@@ -267,13 +267,21 @@ def test_the_first_batches_come_before_any_whole_shard(store, upload, bucket, sh
     assert not store.shard_reads()
 
 
-def test_a_sample_that_was_damaged_when_read_early_is_found_out(store, upload, serve):
-    def flip(request, answer):
-        if is_early(request) and 4000 < len(answer.body) < 4100:
-            answer.flip()
+def flip_early_samples(request, answer):
+    if is_early(request) and 4000 < len(answer.body) < 4100:
+        answer.flip()
 
+
+def test_an_early_sample_that_fails_its_checksum_is_never_delivered(store, upload):
     url = upload(**LARGE)
-    hold_downloads(store, flip).set()
+    hold_downloads(store, flip_early_samples).set()
+    assert len(read_shuffled(url, 16)) == 12_000
+    assert any(is_early(request) and 4000 < request.sent < 4100 for request in store.requests)
+
+
+def test_a_sample_that_was_damaged_when_read_early_is_found_out(store, upload, serve):
+    url = upload(**LARGE, hashes=["xxh3_64"])
+    hold_downloads(store, flip_early_samples).set()
     with pytest.raises(errors.CorruptDataError, match="came with other bytes"):
         list(StreamingDataLoader(StreamingDataset(url, shuffle=True), 16))
     # Another server, because requests of the failed pass may still reach the first.

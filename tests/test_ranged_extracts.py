@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from servers import backdate
+from servers import backdate, cached
 from support import write
 
 from shmstream import StreamingDataLoader, StreamingDataset, errors
@@ -17,11 +17,14 @@ SAMPLES = [
 ]
 
 
+def write_shards(root, samples):
+    options = {"size_limit": PER_SHARD * SAMPLE_BYTES + 1000, "exist_ok": True}
+    return backdate(write(root, {"id": "int", "data": "bytes"}, samples, **options))
+
+
 @pytest.fixture
 def served(tmp_path, serve):
-    limit = PER_SHARD * SAMPLE_BYTES + 1000
-    root = write(tmp_path / "www", {"id": "int", "data": "bytes"}, SAMPLES, size_limit=limit)
-    return serve(backdate(root))
+    return serve(write_shards(tmp_path / "www", SAMPLES))
 
 
 def read_in_phases(server):
@@ -57,6 +60,17 @@ def test_a_shard_of_another_dataset_is_refused(served):
     backdate(served.source)
     with pytest.raises(errors.CorruptDataError, match=f"{names[0]}.* its checksum"):
         read_in_phases(served)
+
+
+def test_a_cache_that_others_fill_leaves_private_extracts_of_each_phase(served, cache_dir):
+    """A pass over an earlier dataset at the same URL holds more than the limit."""
+    write_shards(served.source, [{"id": 0, "data": bytes(4 << 20)}] * 8)
+    batches = iter(StreamingDataLoader(StreamingDataset(served.url), 1, prefetch_factor=1))
+    next(batches)
+    write_shards(served.source, SAMPLES)
+    read_in_phases(served)
+    sizes = [path.stat().st_size for path in cached(cache_dir)]
+    assert not [size for size in sizes if SAMPLE_BYTES < size < 4 << 20]
 
 
 def test_a_server_without_ranges_sends_whole_shards(served):
