@@ -25,6 +25,12 @@ class Ranks(NamedTuple):
     cpus: int = 1
     threads: int | None = None
 
+    @property
+    def distinct_local_ranks(self) -> int:
+        """How many on this node are known to read different samples."""
+        stated = _launchers.stated_local_ranks(self.everyone)
+        return max(stated * self.world_size // self.everyone, 1)
+
 
 class Identity(NamedTuple):
     """What the dataset was told about its rank and job. The rest is found when it is needed."""

@@ -125,11 +125,16 @@ def find_rank(is_reading: bool) -> Finding:
 
 def count_local_ranks(world_size: int) -> int:
     """Only divides CPUs and memory, so a guess will do."""
+    return stated_local_ranks(world_size) or min(8, world_size)
+
+
+def stated_local_ranks(world_size: int) -> int:
+    """0 if the launcher does not say."""
     names = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
     stated = next(filter(None, map(count, names)), 0)
     if not stated and count("SLURM_STEP_NUM_TASKS") == world_size:
         stated = _slurm.tasks_on_node() or 0
-    return min(stated or 8, world_size)
+    return min(stated, world_size)
 
 
 def is_under_torchrun() -> bool:

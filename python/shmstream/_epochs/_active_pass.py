@@ -109,7 +109,8 @@ class ActivePass:
             # Workers go on taking turns where the last round ended, so none runs ahead or idle.
             worker = (worker - rounds * -(-order.layout.rank_len(at.left, 0) // turn_len)) % workers
         threads = self.threads(self.turns.worker, workers)
-        share = ranks.rank, ranks.world_size, ranks.local_ranks, threads, batch_size
+        node = ranks.local_ranks, ranks.distinct_local_ranks
+        share = ranks.rank, ranks.world_size, *node, threads, batch_size
         return Plan(
             order.plan(at, salts), following, tail, *share, worker, workers, turn_len, self._skipped
         )

@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     rank: int
     world_size: int
     local_ranks: int
+    distinct_local_ranks: int
     threads: int
     batch_size: int
     worker: int

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use shmstream_core::order::{
-    self, Schedule, Settings, Shape, Share, Shuffle, Tail, Version, Weight,
+    self, Node, Schedule, Settings, Shape, Share, Shuffle, Tail, Version, Weight,
 };
 
 use crate::errors::ConfigError;
@@ -114,7 +114,8 @@ pub struct Plan {
     tail: String,
     rank: u64,
     world_size: u64,
-    pub local_ranks: u64,
+    local_ranks: u64,
+    distinct_local_ranks: u64,
     pub threads: usize,
     batch_size: u64,
     worker: u64,
@@ -128,6 +129,14 @@ impl Plan {
         let Self { rank, world_size, batch_size, worker, workers, turn_len, skipped, .. } = *self;
         let tail = parse_tail(&self.tail)?;
         Ok(Share { rank, world_size, batch_size, tail, worker, workers, turn_len, skipped })
+    }
+
+    pub fn node(&self) -> Node {
+        Node {
+            ranks: self.local_ranks,
+            distinct_ranks: self.distinct_local_ranks,
+            world_size: self.world_size,
+        }
     }
 
     pub fn into_settings(self) -> (Settings, Option<Settings>) {

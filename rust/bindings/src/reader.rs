@@ -320,9 +320,9 @@ impl Reader {
     }
 
     fn start(&self, py: Python, plan: Plan, output: Output, depth: Option<u64>) -> PyResult<Pass> {
-        let (share, ranks, threads) = (plan.share()?, plan.local_ranks, plan.threads);
+        let (share, node, threads) = (plan.share()?, plan.node(), plan.threads);
         let (settings, following) = plan.into_settings();
-        let feed = py.detach(|| self.dataset.feed(settings, following, share, output, ranks));
+        let feed = py.detach(|| self.dataset.feed(settings, following, share, output, node));
         let (feed, shortfall) = feed.or_raise()?;
         if let Some(shortfall) = shortfall.filter(|_| share.worker == 0) {
             let message = CString::new(shortfall.to_string())?;

@@ -76,10 +76,9 @@ impl Dataset {
         following: Option<Settings>,
         share: Share,
         output: Output,
-        ranks_on_node: u64,
+        node: Node,
     ) -> Result<(Feed, Option<Shortfall>)> {
         let (open_shards, mut order) = (self.open_shards()?, Order::new(settings));
-        let node = Node { ranks: ranks_on_node, world_size: share.world_size };
         let shortfall = fitting::fit(&mut order, &open_shards, node, share);
         let plan = Plan::new(order, share);
         let following =

@@ -84,6 +84,11 @@ impl<'a> ShardInfo<'a> {
         ranges::is_cheaper(file, spans, self.raw.bytes)
     }
 
+    /// Whether only a hash that needs the whole file keeps it from being read by range.
+    pub fn can_learn_checksums(&self) -> bool {
+        self.has_open_table() && self.raw.hash.is_some() && self.checksum_seed.is_none()
+    }
+
     /// Whether it is a whole file with a table, from which single samples can be read.
     pub fn has_open_table(&self) -> bool {
         self.compressed.is_none() && self.part.is_none()

@@ -61,14 +61,20 @@ impl Layout {
         }
     }
 
+    /// Where the table says where a sample is.
+    #[inline]
+    pub fn entry_at(self, shard: &Bytes, samples: u32, index: u32) -> Option<usize> {
+        match self {
+            Self::Mds | Self::Chunk => Some(offset_at(index)),
+            Self::Records => Some(records::end_at(shard, samples, index)),
+            Self::Rows => None,
+        }
+    }
+
     /// Asks the CPU to fetch what [`Layout::record`] will read.
     #[inline]
     pub fn prefetch(self, shard: &Bytes, samples: u32, index: u32) {
-        match self {
-            Self::Mds | Self::Chunk => shard.prefetch(offset_at(index)),
-            Self::Records => shard.prefetch(records::end_at(shard, samples, index)),
-            Self::Rows => {}
-        }
+        self.entry_at(shard, samples, index).inspect(|&at| shard.prefetch(at));
     }
 
     /// Where a sample is. The range lies within the shard.

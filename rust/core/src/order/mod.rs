@@ -108,9 +108,12 @@ impl Order {
 
     /// Whether the sample's neighbours in its shard come at about the same time.
     pub fn is_in_strand(&self, stream: usize, pick: Pick) -> bool {
-        let Stream { selection, shape, .. } = &self.streams[stream].stream;
+        let Stream { selection, shape, round_len, .. } = &self.streams[stream].stream;
         let documents = selection.grouping.as_ref().map_or(selection, |g| &g.documents);
-        (shape.strands > 1 || shape.window_len == 1) && documents.has_neighbours(pick)
+        // A round of less than a cycle reads a random part of each shard.
+        *round_len >= selection.samples()
+            && (shape.strands > 1 || shape.window_len == 1)
+            && documents.has_neighbours(pick)
     }
 
     pub fn phase_picks(&self, stream: usize, end: NonZeroU64) -> impl Iterator<Item = Pick> {
@@ -168,6 +171,14 @@ impl Order {
             (stream.shape.is_global(), positions.min(self.positions.end.into()) as u64)
         };
         streams().map(period).min().map_or(0, |(_, positions)| positions)
+    }
+
+    /// Which of the equal pieces of the global batch that starts at `position` goes to the rank.
+    fn piece_of(&self, share: &Share, position: u64) -> u64 {
+        match self.schedule.is_mixing() && self.lanes > 1 {
+            true => self.splitter.piece_of(share, position),
+            false => share.rank,
+        }
     }
 
     /// Sorts the global batch at `positions` by lane, and appends its `piece`.

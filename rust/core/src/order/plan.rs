@@ -191,8 +191,12 @@ impl Plan {
         let len = positions.end - positions.start;
         let (each, extra) = (len / world_size, len % world_size);
         let cut = |rank: u64| rank * each + rank.min(extra);
+        let piece = match extra {
+            0 => self.order.piece_of(&self.share, positions.start),
+            _ => rank,
+        };
         draws.clear();
-        self.order.draw_piece(positions.clone(), cut(rank)..cut(rank + 1), draws);
+        self.order.draw_piece(positions.clone(), cut(piece)..cut(piece + 1), draws);
         // From the same batch, which thus holds the same samples on any number of ranks.
         if tail == Tail::Pad && extra > 0 && rank >= extra {
             let repeated = if each > 0 { cut(rank) } else { rank % len };

@@ -85,6 +85,11 @@ impl Schedule {
         Self { streams: weights.len(), branches, root, turn_len, is_chained }
     }
 
+    /// Whether neighbouring positions go to different streams.
+    pub(super) fn is_mixing(&self) -> bool {
+        !self.branches.is_empty() && self.turn_len == 1
+    }
+
     pub fn cursors(&self, position: u64) -> Cursors {
         let mut walk = Walk::new(self, position / self.turn_len);
         let mut cursors: Cursors = walk.turns().map(|turns| turns * self.turn_len).collect();

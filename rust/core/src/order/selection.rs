@@ -190,7 +190,7 @@ impl Selection {
     /// The sample that has this `index` among those selected of a shard. With `is_near`, close
     /// indices give close samples even in a random part, as far as that can be done with no table.
     #[inline]
-    pub(super) fn pick_in(&self, shard: usize, mut index: u64, is_near: bool) -> Pick {
+    pub(super) fn pick_in(&self, shard: usize, mut index: u64, mut is_near: bool) -> Pick {
         let mut selection = self;
         while let Some((wider, narrowing)) = &selection.narrowing {
             let number = selection.starts[shard] + index;
@@ -203,7 +203,8 @@ impl Selection {
                     scattered(key, wider.size_of(shard), part, index, is_near)
                 }
             };
-            selection = wider;
+            // A narrower selection names samples by their indices here, so those must not change.
+            (selection, is_near) = (wider, false);
         }
         Pick { shard: self.first_shard + shard as u32, index: index as u32 }
     }
@@ -211,15 +212,18 @@ impl Selection {
     /// Whether the bytes around a sample are mostly of selected samples with nearby indices.
     pub(super) fn has_neighbours(&self, pick: Pick) -> bool {
         let (shard, mut selection) = ((pick.shard - self.first_shard) as usize, self);
-        let mut is_stray = false;
         while let Some((wider, narrowing)) = &selection.narrowing {
-            let is_beyond = u64::from(pick.index) >= selection.size_of(shard);
-            is_stray = is_beyond && matches!(narrowing, Narrowing::Scattered { .. });
+            // See `pick_in`: only the narrowest random part keeps most of its samples in place.
+            let is_in_place = std::ptr::eq(selection, self)
+                && (wider.narrowing.is_some() || u64::from(pick.index) < self.size_of(shard));
+            if matches!(narrowing, Narrowing::Scattered { .. }) && !is_in_place {
+                return false;
+            }
             selection = wider;
         }
         // Reading one sample reads its whole page anyway.
         let most_gap = 2 + PAGE_BYTES / self.item_bytes();
-        !is_stray && self.size_of(shard) * most_gap >= selection.size_of(shard)
+        self.size_of(shard) * most_gap >= selection.size_of(shard)
     }
 
     fn number_at(&self, index: u64) -> u64 {

@@ -20,6 +20,8 @@ const LANE_SHARDS: u64 = 128;
 const SEPARATE_NODES: u64 = 16;
 /// A shorter range is not worth a request.
 const LEAST_RANGE_BYTES: u64 = 64 << 10;
+/// Nor is one after which less than this is skipped.
+const LEAST_GAP_BYTES: u64 = 320 << 10;
 
 /// Each release reads every earlier version, and gives it the order that it always had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,8 +138,12 @@ impl Shape {
             true => (LANE_SHARDS * lanes).div_ceil(stream.shards_in_use()),
             false => 1,
         };
-        let most = if is_divisible { lanes } else { lanes.div_ceil(SEPARATE_NODES) };
-        let divisors = || (1..=most).filter(|&divisor| lanes.is_multiple_of(divisor));
+        let suits = |spread: u64| {
+            spread <= lanes.div_ceil(SEPARATE_NODES)
+                || is_divisible && strand_bytes.saturating_mul(spread - 1) >= LEAST_GAP_BYTES
+        };
+        let divisors =
+            || (1..=lanes).filter(|&spread| lanes.is_multiple_of(spread) && suits(spread));
         let enough = divisors().find(|&spread| spread >= for_space.max(for_variety));
         let spread = enough.or(divisors().next_back()).unwrap_or(1);
         let window_len = share.max(least_len.min(shard_len).div_ceil(spread));

@@ -4,18 +4,27 @@ use super::shape::DOCUMENT_STRANDS;
 use super::stream::StreamOrder;
 use super::{Order, Shape, Stream};
 
+/// For a shorter run, the request and the offsets cost more than the samples.
+const LEAST_RUN_BYTES: u64 = 4096;
+
+/// The rest is for the cache's margin, and for extracts that are larger than average.
+const PHASES_SHARE: f64 = 0.9;
+
 /// The space that a node has for shards in its cache, or in its pool.
 pub struct Space {
     /// 0 if it is not known.
     pub bytes: u64,
-    /// For each stream, whether its shards go there.
-    pub is_used_by: Vec<bool>,
+    /// For each stream whose shards go there, the least of one that can be fetched at a time.
+    pub grain_bytes: Vec<Option<u64>>,
 }
 
 /// The ranks that share a [`Space`].
 #[derive(Clone, Copy)]
 pub struct Node {
+    /// It may be a guess, and count ranks that read the same samples.
     pub ranks: u64,
+    /// Those that are known to be there, and to read different samples.
+    pub distinct_ranks: u64,
     pub world_size: u64,
 }
 
@@ -78,10 +87,10 @@ impl StreamOrder {
     }
 
     /// Whether a phase of that length fetches more than twice its own bytes.
-    fn is_costly(&self, phase_len: u64) -> bool {
+    fn is_costly(&self, phase_len: u64, grain_bytes: u64) -> bool {
         let (selection, strands) = (&self.stream.selection, self.stream.shape.strands);
         let run_bytes = phase_len.saturating_mul(selection.item_bytes()) / strands;
-        strands == 1 || run_bytes < selection.grain_bytes()
+        strands == 1 || run_bytes < grain_bytes.max(LEAST_RUN_BYTES)
     }
 }
 
@@ -108,27 +117,35 @@ impl Order {
         if space.bytes == 0 || self.is_grouped() {
             return Fit::default();
         }
-        let streams = self.streams.iter_mut().zip(&space.is_used_by);
-        let streams = streams.filter(|(order, is_used)| order.stream.weight > 0 && **is_used);
-        let mut streams = Vec::from_iter(streams.map(|(order, _)| order));
+        let draws = self.schedule.cursors(self.positions.end);
+        let streams = self.streams.iter_mut().zip(&space.grain_bytes);
+        let streams = streams.filter(|(order, _)| order.stream.weight > 0);
+        let mut streams =
+            Vec::from_iter(streams.filter_map(|(order, &grain)| Some((order, grain?))));
         let total = |bytes: &dyn Fn(&StreamOrder) -> u64| {
-            streams.iter().map(|order| bytes(order)).fold(0, u64::saturating_add)
+            streams.iter().map(|(order, _)| bytes(order)).fold(0, u64::saturating_add)
         };
         let all_bytes = total(&|order| order.stream.selection.bytes());
         let in_phases = total(&|order| order.window_bytes(node.windows(order.stream.shape, 1)));
         let needed_bytes = total(&|order| order.whole_bytes(node));
         let mut is_costly = false;
-        for order in &mut streams {
+        for (order, grain_bytes) in &mut streams {
             let (Shape { lanes, spread, .. }, whole) =
                 (order.stream.shape, order.lane_working_set());
-            let most_len = ((whole as f64 * space.bytes as f64 / in_phases as f64) as u64).max(1);
+            let most_len = ((whole as f64 * PHASES_SHARE * space.bytes as f64 / in_phases as f64)
+                as u64)
+                .max(1);
             // A job that reads its data again is better off with whole shards, if it can keep all.
-            let keeps_all = order.stream.round > 0 && all_bytes <= space.bytes;
-            let is_node_part = node.lanes(lanes, 1) < node.lanes(lanes, spread)
-                && !(keeps_all || order.is_costly(most_len.min(whole)));
+            let Stream { selection, round, offset, .. } = &order.stream;
+            let is_read_again = *round > 0 || offset + draws[order.index] > selection.samples();
+            let known = Node { ranks: node.distinct_ranks, ..node };
+            let is_node_part = known.lanes(lanes, 1) < known.lanes(lanes, spread)
+                && !(is_read_again && all_bytes <= space.bytes)
+                && !order.is_costly(most_len.min(whole), *grain_bytes);
             if is_node_part || needed_bytes > space.bytes {
                 order.phasing = Some(Phasing { most_len, is_node_part });
-                is_costly |= needed_bytes / 2 > space.bytes && order.is_costly(most_len);
+                is_costly |=
+                    needed_bytes / 2 > space.bytes && order.is_costly(most_len, *grain_bytes);
             }
         }
         Fit { needed_bytes, is_costly }

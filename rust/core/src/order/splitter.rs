@@ -11,7 +11,12 @@ use smallvec::SmallVec;
 use super::cycle::draws_in_lane;
 use super::permutation::{GOLDEN_RATIO, derive, permute};
 use super::schedule::{Cursors, Draw};
-use super::{Stream, Version};
+use super::{Share, Stream, Version};
+
+/// A piece of a mixture that is shorter than this goes round some neighbouring ranks.
+const FAIR_PIECE_LEN: u64 = 16;
+/// Those are on one node, and so read the same shards anyway.
+const MOST_NEIGHBOURS: u64 = 8;
 
 pub(super) struct BatchSplitter {
     /// In order of sort lane.
@@ -49,16 +54,27 @@ impl BatchSplitter {
         let mut stream_lanes = Vec::new();
         for (number, stream) in streams.iter().enumerate().filter(|(_, s)| s.weight > 0) {
             let lanes = if stream.shape.is_global() { sort_lanes } else { stream.shape.lanes };
-            // Streams with few lanes spread out over the sort lanes, and move on with each round.
-            let turn = stream.number.wrapping_add(stream.round).wrapping_mul(GOLDEN_RATIO);
-            let shift = ((turn >> 32) * sort_lanes) >> 32;
             stream_lanes.extend((0..lanes).map(|lane| {
-                let sort_lane = (lane * sort_lanes + shift) / lanes;
+                let sort_lane = sort_lane(version, stream, (lane, lanes), sort_lanes);
                 StreamLane { sort_lane, stream: number, lane, lanes, offset: stream.offset }
             }));
         }
         stream_lanes.sort_by_key(|stream_lane| stream_lane.sort_lane);
         Self { stream_lanes, key: derive(1, seed), version }
+    }
+
+    /// Simple weights repeat their pattern every few steps, so a short piece at one place of the
+    /// sorted batch may have much more or less of a stream than its weight.
+    pub fn piece_of(&self, share: &Share, position: u64) -> u64 {
+        let Share { rank, world_size, batch_size: piece_len, .. } = *share;
+        if self.version == Version::First || piece_len >= FAIR_PIECE_LEN {
+            return rank;
+        }
+        let neighbours =
+            FAIR_PIECE_LEN.div_ceil(piece_len).next_power_of_two().min(MOST_NEIGHBOURS);
+        let first = rank - rank % neighbours;
+        let neighbours = neighbours.min(world_size - first);
+        first + (rank + derive(self.key, position) % neighbours) % neighbours
     }
 
     /// Sorts the draws between the cursors, and appends that `piece` of them.
@@ -126,6 +142,20 @@ impl BatchSplitter {
         only[stream] = to[stream];
         self.split(from, &only, nth * len..(nth + 1) * len, draws);
     }
+}
+
+fn sort_lane(version: Version, stream: &Stream, (lane, lanes): (u64, u64), sort_lanes: u64) -> u64 {
+    let shift = |turn: u64| ((turn.wrapping_mul(GOLDEN_RATIO) >> 32) * sort_lanes) >> 32;
+    if version == Version::First || lanes != sort_lanes {
+        // Streams with few lanes spread out over the sort lanes, and move on with each round.
+        return (lane * sort_lanes + shift(stream.number.wrapping_add(stream.round))) / lanes;
+    }
+    // Streams of equal weight are in the same lanes at every step, and would crowd the same ranks.
+    // So each is rotated by another amount, in a way that keeps lanes with shared shards together.
+    let spread = stream.shape.spread;
+    let rotated = (lane + shift(stream.number)) % lanes;
+    let run = (lane / spread + shift(stream.number) / spread) % (lanes / spread);
+    run * spread + rotated % spread
 }
 
 /// Sorts as `(nth + ½) / count` does.

@@ -203,8 +203,8 @@ proptest! {
         streams in any_streams(), settings in any_settings(), at in 0..3000u64, bytes in 1..300u64,
     ) {
         let mut order = Order::new(Settings { positions: 0..4000, ..whole(&streams, settings) });
-        let space = Space { bytes: bytes * settings.sizes.sample_bytes, is_used_by: vec![true; streams.len()] };
-        order.fit(&space, Node { ranks: 1, world_size: 2 });
+        let space = Space { bytes: bytes * settings.sizes.sample_bytes, grain_bytes: vec![Some(1); streams.len()] };
+        order.fit(&space, Node { ranks: 1, distinct_ranks: 1, world_size: 2 });
         let plan = Plan::new(order, share(1, 2, 3, Tail::Exact));
         let cursors = plan.cursors(at..at + 20);
         for (pick, phase) in plan.picks(at..at + 20).into_iter().zip(plan.phases(at..at + 20)) {
@@ -252,7 +252,9 @@ proptest! {
         prop_assert!(parts.iter().map(Selection::samples).eq(sizes));
         let picks = parts.iter().flat_map(|part| (0..part.samples()).map(|place| part.pick(place)));
         prop_assert_eq!(sorted(picks.collect()), every_pick(&streams[..1]));
-        for (part, shard) in parts.iter().flat_map(|part| (0..part.shards()).map(move |n| (part, n))) {
+        let outer = Arc::new(whole.part(key, &sizes, 2));
+        let nested = [outer.part(!key, &[outer.samples() / 2], 0), outer.strided(0..outer.samples(), 3)];
+        for (part, shard) in parts.iter().chain(&nested).flat_map(|part| (0..part.shards()).map(move |n| (part, n))) {
             let picks = |is_near| sorted((0..part.size_of(shard)).map(|i| part.pick_in(shard, i, is_near)).collect());
             prop_assert_eq!(picks(true), picks(false));
         }
@@ -267,7 +269,7 @@ proptest! {
         let mut settings = whole(&streams[..1], settings(WINDOWS, runs * spread));
         settings.streams[0].shape = Shape { lanes: runs * spread, window_len, spread, strands, strip_len };
         let mut order = Order::new(settings);
-        order.fit(&Space { bytes, is_used_by: vec![true] }, Node { ranks: 1, world_size: 3 });
+        order.fit(&Space { bytes, grain_bytes: vec![Some(1)] }, Node { ranks: 1, distinct_ranks: 1, world_size: 3 });
         let plan = Plan::new(order, share(0, 1, 1, Tail::Exact));
         let (picks, phases) = (plan.picks(0..u64::MAX), plan.phases(0..u64::MAX));
         prop_assert_eq!(sorted(picks.clone()), every_pick(&streams[..1]));
@@ -340,7 +342,10 @@ fn fetched_by_nodes(nodes: u64, grain_bytes: u64, space_share: f64) -> (f64, usi
         let mut order =
             order(&[vec![300; 2048]], Epoch { sizes, ..settings(WINDOWS, nodes.max(16)) });
         let bytes = (space_share * (SAMPLES * sizes.sample_bytes) as f64) as u64;
-        order.fit(&Space { bytes, is_used_by: vec![true] }, Node { ranks: 1, world_size: nodes });
+        order.fit(
+            &Space { bytes, grain_bytes: vec![Some(grain_bytes)] },
+            Node { ranks: 1, distinct_ranks: 1, world_size: nodes },
+        );
         let plan = Plan::new(order, share(node, nodes, 32, Tail::Drop));
         let (picks, phases) = (plan.picks(0..u64::MAX), plan.phases(0..u64::MAX));
         let shards = BTreeSet::from_iter(picks.iter().map(|pick| pick.shard));
@@ -369,6 +374,16 @@ fn up_to_sixteen_nodes_fetch_whole_shards_once() {
 fn a_tenth_of_the_space_fetches_the_dataset_once_in_long_ranges() {
     let (fetched, ranges) = fetched_by_nodes(1, 1, 0.1);
     assert!(fetched == 1.0 && ranges < 2048 * 300 / 10, "{fetched} times, in {ranges} ranges");
+}
+
+#[test]
+fn thirty_streams_that_can_be_read_by_range_need_the_space_of_a_few() {
+    let window_bytes = |streams| {
+        let settings = Epoch { sizes: sizes(8192), ..settings(WINDOWS, 16) };
+        let order = order(&vec![vec![8192; 1000]; streams], settings);
+        order.footprint(Node { ranks: 1, distinct_ranks: 1, world_size: 1 }).window_bytes
+    };
+    assert!(window_bytes(30) < 2 * window_bytes(1));
 }
 
 #[test]

@@ -61,10 +61,10 @@ impl fmt::Display for Shortfall {
 pub fn fit(order: &mut Order, open: &OpenShards, node: Node, share: Share) -> Option<Shortfall> {
     let space = |bytes, uses: fn(&Stream) -> bool| Space {
         bytes,
-        is_used_by: open.catalog.streams.iter().map(uses).collect(),
+        grain_bytes: open.catalog.streams.iter().map(|s| uses(s).then(|| grain_bytes(s))).collect(),
     };
     let cache = space(open.cache_budget_bytes(), |stream| match stream.files.caching {
-        Caching::Preferred => stream.whole.grain_bytes() <= MAX_COPIED_GRAIN_BYTES,
+        Caching::Preferred => grain_bytes(stream) <= MAX_COPIED_GRAIN_BYTES,
         caching => caching == Caching::Always,
     });
     let pool = space(pool_bytes(open, node.ranks * share.workers), |stream| {
@@ -80,7 +80,18 @@ pub fn fit(order: &mut Order, open: &OpenShards, node: Node, share: Share) -> Op
         }
         costly = costly.or(fit.is_costly.then_some(shortfall));
     }
+    if let Some(cache) = open.catalog.cache.as_ref().filter(|_| order.has_phases()) {
+        cache.expect_extracts(node.ranks * share.workers);
+    }
     costly
+}
+
+fn grain_bytes(stream: &Stream) -> u64 {
+    let listing = &stream.listing;
+    match listing.shard_count() > 0 && listing.shard(0).can_learn_checksums() {
+        true => stream.mean_sample_bytes(),
+        false => stream.whole.grain_bytes(),
+    }
 }
 
 /// 0 if the readers' own memory holds more, which they then use instead.

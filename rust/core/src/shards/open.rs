@@ -261,7 +261,9 @@ impl OpenShards {
         let stays_mapped = match shard.residence {
             Residence::Source => true,
             // A mapped shard cannot be evicted, so all of the dataset must fit with room to spare.
-            Residence::Pool => self.raw_bytes <= self.loader.pool.first_budget_bytes() / 2,
+            Residence::Pool => {
+                shard.serves(None) && self.raw_bytes <= self.loader.pool.first_budget_bytes() / 2
+            }
             Residence::Cache | Residence::Private => false,
         };
         let _displaced = locked(&self.state).register(number, &shard, stays_mapped);

@@ -153,6 +153,16 @@ impl Shard {
         start..end.min(self.bytes.size())
     }
 
+    /// The parts of [`Shard::tables`] for so many samples from `first` on. None for an extract.
+    pub fn table_entries(&self, first: u32, count: u32) -> impl Iterator<Item = Range<usize>> {
+        let ends = [first, first.saturating_add(count).min(self.samples)];
+        let [start, end] = ends.map(|at| self.layout.entry_at(&self.bytes, self.samples, at));
+        let offsets =
+            start.zip(end).filter(|_| self.extract.is_none()).map(|(start, end)| start..end);
+        let [start, end] = ends.map(|at| checksums::place(self.samples, at).start as usize);
+        offsets.into_iter().chain(self.checksum_seed.map(|_| start..end))
+    }
+
     /// Asks the CPU to fetch what [`Shard::record`] will read.
     #[inline]
     pub fn prefetch(&self, index: u32) {

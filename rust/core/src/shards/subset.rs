@@ -33,6 +33,15 @@ impl Subset {
         sample_bytes.saturating_add(ROW_BYTES as u64).saturating_mul(self.indices.len() as u64)
     }
 
+    /// The index and the record of each sample, in an extract that this process has just made.
+    pub(super) fn records<'a>(&self, extract: &'a [u8]) -> impl Iterator<Item = (u32, &'a [u8])> {
+        let table = &extract[extract.len() - self.indices.len() * ROW_BYTES..];
+        table.chunks(ROW_BYTES).scan(0, |start, row| {
+            let [index, end] = bytemuck::pod_read_unaligned::<[u32; 2]>(row).map(u32::from_le);
+            Some((index, &extract[std::mem::replace(start, end as usize)..end as usize]))
+        })
+    }
+
     /// Appends the table to its `records`, which end at `ends`. `None` if they are too large.
     pub(super) fn append_table(&self, mut records: Vec<u8>, ends: &[usize]) -> Option<Vec<u8>> {
         records.try_reserve_exact(ends.len() * ROW_BYTES).ok()?;

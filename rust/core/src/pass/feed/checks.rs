@@ -21,14 +21,14 @@ use crate::sys::locked;
 
 /// About a window of the shuffle, so that a check is due when the pass is done with its shard.
 const DELAY_PERIODS: u64 = 8;
-/// With more pending checks, chunks wait for them, because each keeps its shard mapped.
-const MAX_PENDING: usize = 4096;
 
 pub(super) struct Checks {
     /// Differs from that of every other pass.
     id: u64,
     /// From a shard's first chunk to the one at which its check is due.
     delay: u64,
+    /// With more pending checks, chunks wait for them, because each keeps its shard mapped.
+    most_pending: usize,
     /// The first chunk that may be a loop's last. Every check is due by then.
     last_chunks_start: u64,
     /// One more than the latest of those chunks that has had its shards looked at.
@@ -53,7 +53,13 @@ struct Queue {
 }
 
 impl Checks {
-    pub fn new(plan: &Plan, samples: u64, chunk_len: u64, stored_samples: u64) -> Self {
+    pub fn new(
+        plan: &Plan,
+        samples: u64,
+        chunk_len: u64,
+        stored_samples: u64,
+        most_pending: usize,
+    ) -> Self {
         static PASSES: AtomicU64 = AtomicU64::new(1);
         let delay_len = plan.period().saturating_mul(DELAY_PERIODS).min(stored_samples);
         let (end_reached, has_work, queue) = Default::default();
@@ -62,6 +68,7 @@ impl Checks {
             delay: delay_len.div_ceil(chunk_len).max(1),
             // A loop may drop a last batch that is not full, or that other ranks lack.
             last_chunks_start: samples.saturating_sub(plan.batch_size() + 1) / chunk_len,
+            most_pending,
             end_reached,
             next_due: u64::MAX.into(),
             has_work,
@@ -73,7 +80,7 @@ impl Checks {
         let mut queue = locked(&self.queue);
         let value = change(&mut queue);
         let due = match queue.pending.keys().next() {
-            Some(_) if queue.pending.len() > MAX_PENDING => 0,
+            Some(_) if queue.pending.len() > self.most_pending => 0,
             first => first.map_or(u64::MAX, |&(due, ..)| due),
         };
         let failed = queue.failed.as_ref().map_or(u64::MAX, |(pending, _)| pending.chunk);
@@ -134,7 +141,8 @@ impl Feed {
             let chunk = self.cursor.load(Relaxed) / self.chunk_len;
             let pending =
                 PendingCheck::new(shard.clone(), Pick { shard: in_place.number, index: 0 }, chunk);
-            self.queue_check(pending, chunk + self.checks.delay);
+            let needs_hash = !shard.checks_each_sample();
+            self.queue_check(PendingCheck { needs_hash, ..pending }, chunk + self.checks.delay);
         }
     }
 
@@ -238,9 +246,9 @@ impl Feed {
 
     fn step(&self, pending: &mut PendingCheck, interrupt: Interrupt) -> Result<Step> {
         let checker = &self.open.loader.checker;
-        let step = match pending.shard.checks_each_sample() {
-            true => Step::Finished,
-            false => checker.step(&pending.shard, &mut pending.check)?,
+        let step = match pending.needs_hash {
+            true => checker.step(&pending.shard, &mut pending.check)?,
+            false => Step::Finished,
         };
         let in_place = pending.in_place();
         if step == Step::Finished && !in_place.is_confirmed() {

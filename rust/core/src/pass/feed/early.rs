@@ -136,11 +136,15 @@ impl Feed {
         let indices: Vec<_> = chunk.missing().filter(suits).collect();
         let samples =
             chunk.shard_of_pick.iter().filter(|&&p| indices.contains(&(p as usize))).count();
-        let whole_bytes: u64 = indices.iter().map(|&at| info(at).raw.bytes).sum();
+        let awaited_bytes = |&at: &usize| match self.request(chunk.keys[at]).subset {
+            Some(subset) if !info(at).can_learn_checksums() => subset.expected_bytes(info(at)),
+            _ => info(at).raw.bytes,
+        };
+        let awaited_bytes: u64 = indices.iter().map(awaited_bytes).sum();
         let cost = samples as u64 * (catalog.mean_sample_bytes() + 2 * REQUEST_BYTES);
         let is_worth = self.early.waits.load(Relaxed) <= MAX_WAITS
             && samples <= MAX_SAMPLES_AT_ONCE
-            && whole_bytes > cost + LEAST_SAVED_BYTES;
+            && awaited_bytes > cost + LEAST_SAVED_BYTES;
         if is_worth { indices } else { Vec::new() }
     }
 

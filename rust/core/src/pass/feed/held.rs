@@ -1,5 +1,6 @@
 //! The shards that a pass keeps open, for as long as its order may still read them.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,12 +8,17 @@ use rustc_hash::FxHashMap;
 
 use super::Feed;
 use super::chunk::Chunk;
-use crate::order::ShardKey;
+use crate::order::{Footprint, ShardKey};
 use crate::shards::shard::Shard;
 use crate::sys::locked;
 
 /// A process may have about 65,000 mappings, and a global shuffle never finishes with a shard.
-const MAX_HELD_SHARDS: usize = 8192;
+const HELD_SHARDS: RangeInclusive<u64> = 8192..=32_768;
+
+/// Each strand is in one shard, and about to be in another.
+pub fn most_held(footprint: &Footprint) -> usize {
+    (3 * footprint.strands).clamp(*HELD_SHARDS.start(), *HELD_SHARDS.end()) as usize
+}
 
 #[derive(Default)]
 pub struct Held {
@@ -46,8 +52,11 @@ impl Feed {
     pub(super) fn release_finished(&self, reach: u64) {
         let reach = self.reach.fetch_max(reach, Relaxed).max(reach);
         let cursor = self.cursor.load(Relaxed);
-        self.stretches.release_before(cursor);
         let cursors = self.plan.cursors(cursor..reach);
+        let may_read = |key: ShardKey| {
+            self.plan.order().may_read(self.catalog().stream_number(key.shard), key, &cursors)
+        };
+        self.stretches.release_before(cursor, may_read);
         self.phases.release_before(&cursors.start);
         self.plan.order().release_block_orders(&cursors);
         let released: Vec<_> = {
@@ -58,11 +67,10 @@ impl Feed {
                 return;
             }
             held.calls_since_release = 0;
-            let mut excess = held.shards.len().saturating_sub(MAX_HELD_SHARDS);
+            let mut excess = held.shards.len().saturating_sub(self.most_held);
             let is_unwanted = |&key: &ShardKey, _: &mut _| {
                 excess = excess.saturating_sub(1);
-                let stream = self.catalog().stream_number(key.shard);
-                excess > 0 || !self.plan.order().may_read(stream, key, &cursors)
+                excess > 0 || !may_read(key)
             };
             held.shards.extract_if(is_unwanted).collect()
         };

@@ -53,8 +53,7 @@ impl Receiver for ChunkReceiver<'_> {
     }
 
     fn reduce(&self, request: usize, shard: Shard) -> Arc<Shard> {
-        let number = self.chunk.keys[self.asked[request]].shard;
-        self.feed.keep_for_stretch(self.chunk.start, number, shard)
+        self.feed.keep_for_stretch(self.chunk.start, self.chunk.keys[self.asked[request]], shard)
     }
 
     fn receive(&mut self, request: usize, shard: Result<Arc<Shard>>) -> Result<()> {

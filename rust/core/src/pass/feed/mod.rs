@@ -83,6 +83,7 @@ pub struct Feed {
     /// The retries that count towards [`MAX_LOSSES`], since the last chunk was handed over.
     losses: AtomicU32,
     held: Mutex<Held>,
+    most_held: usize,
     checks: Checks,
     preloads: Preloads,
     /// Present if the shards in use do not fit in memory.
@@ -129,7 +130,8 @@ impl Feed {
             )
         });
         let (cursor, reach, losses, held, early, phases) = Default::default();
-        let checks = Checks::new(&plan, samples, chunk_len, open.catalog.samples);
+        let most_held = held::most_held(&footprint);
+        let checks = Checks::new(&plan, samples, chunk_len, open.catalog.samples, most_held / 2);
         let feed = Self {
             open,
             projection,
@@ -144,6 +146,7 @@ impl Feed {
             reach,
             losses,
             held,
+            most_held,
             checks,
             preloads: Preloads::new(following),
             paging,

@@ -5,13 +5,12 @@
 //! it asks for whole *blocks*, which are as large as memory allows.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Feed;
 use super::chunk::Chunk;
 use crate::error::Interrupt;
-use crate::order::{Footprint, derive};
+use crate::order::{Footprint, ShardKey, derive};
 use crate::shards::request::Effort;
 use crate::shards::shard::Shard;
 use crate::storage::Outcome;
@@ -60,21 +59,24 @@ impl Paging {
         }
     }
 
-    /// Asks for the blocks around a range, unless that was done in this period.
-    fn ask(&self, shard: &Arc<Shard>, range: Range<usize>, block_bytes: usize, period: u64) {
+    /// Asks for the blocks around a range and says so, unless that was done under the same `key`.
+    fn ask(&self, shard: &Shard, key: u64, range: Range<usize>, block_bytes: usize) -> bool {
         let blocks = range.start / block_bytes..range.end.div_ceil(block_bytes);
-        let key =
-            [block_bytes as u64, period].into_iter().fold(Arc::as_ptr(shard).addr() as u64, derive);
         let is_new = |block: usize| {
-            let hash = derive(key, block as u64);
+            let hash = derive(key ^ block_bytes as u64, block as u64);
             let slot = &self.asked[hash as usize % REMEMBERED_BLOCKS];
             slot.load(Relaxed) != hash && slot.swap(hash, Relaxed) != hash
         };
-        // Neighbours may have asked for both ends, but not for what lies between.
-        let middle = blocks.start.midpoint(blocks.end);
-        if !blocks.is_empty() && is_new(blocks.start) | is_new(middle) | is_new(blocks.end - 1) {
+        let is_new = match blocks.len() {
+            0 => false,
+            1 => is_new(blocks.start),
+            // Neighbours may have asked for both ends, but not for what lies between.
+            len => is_new(blocks.start) | is_new(blocks.start + len / 2) | is_new(blocks.end - 1),
+        };
+        if is_new {
             shard.bytes.read_ahead(blocks.start * block_bytes..blocks.end * block_bytes);
         }
+        is_new
     }
 }
 
@@ -119,22 +121,34 @@ impl Feed {
 
     fn ask_for(&self, paging: &Paging, chunk: &Chunk, period: u64) {
         crate::sys::mapping::install_sigbus_handler();
+        let key = |at: usize| {
+            let ShardKey { shard, phase } = chunk.keys[at];
+            [shard.into(), phase.map_or(0, u64::from)].into_iter().fold(derive(0, period), derive)
+        };
         // First, so that the waits for the tables overlap. The last page shows a truncation.
-        for shard in chunk.shards.iter().flatten() {
+        for (at, shard) in chunk.shards.iter().enumerate() {
+            let Some(shard) = shard else { continue };
             let (tables, size) = (shard.tables(), shard.bytes.size());
-            let tables = Some(tables).filter(|tables| tables.len() <= MAX_TABLE_BYTES);
-            for range in tables.into_iter().chain([size.saturating_sub(1)..size]) {
-                paging.ask(shard, range, paging.page_bytes, period);
+            if tables.len() <= MAX_TABLE_BYTES {
+                paging.ask(shard, key(at), tables, paging.page_bytes);
             }
+            paging.ask(shard, key(at), size.saturating_sub(1)..size, paging.page_bytes);
         }
         for (&pick, &at) in chunk.picks.iter().zip(&chunk.shard_of_pick) {
             let Some(shard) = &chunk.shards[at as usize] else { continue };
             let Ok(record) = shard.record(pick.index) else { continue };
-            let stream = self.catalog().stream_number(pick.shard);
-            let is_in_strand = self.plan.order().is_in_strand(stream, pick);
-            let is_in_block = is_in_strand && record.len() < paging.block_bytes;
-            let block_bytes = if is_in_block { paging.block_bytes } else { paging.page_bytes };
-            paging.ask(shard, record, block_bytes, period);
+            let (key, stream) = (key(at as usize), self.catalog().stream_number(pick.shard));
+            let in_block = paging.block_bytes / record.len().max(1);
+            if in_block == 0 || !self.plan.order().is_in_strand(stream, pick) {
+                paging.ask(shard, key, record, paging.page_bytes);
+            } else if paging.ask(shard, key, record, paging.block_bytes)
+                && shard.tables().len() > MAX_TABLE_BYTES
+            {
+                // Of a large table, only the entries for this block and the next.
+                shard
+                    .table_entries(pick.index, 2 * in_block as u32)
+                    .for_each(|entries| shard.bytes.read_ahead(entries));
+            }
         }
     }
 }

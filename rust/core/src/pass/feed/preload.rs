@@ -82,6 +82,8 @@ impl Feed {
         match self.catalog().cache {
             Some(_) => {
                 let sizes = self.catalog().streams.iter().map(|s| s.listing.largest_raw_bytes);
+                // An extract is small, and takes several round trips.
+                let sizes = sizes.filter(|_| !self.plan.order().has_phases());
                 let each = sizes.fold(1, u64::max).min(SHARD_BYTES_IN_FLIGHT);
                 let most = MAX_DOWNLOADS.div_ceil(self.readers_on_node);
                 ((cpus as u64 * BYTES_IN_FLIGHT / each).min(most) as usize).max(cpus).max(2)

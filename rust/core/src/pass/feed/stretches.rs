@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::Feed;
 use super::chunk::Chunk;
-use crate::order::Pick;
+use crate::order::{Pick, ShardKey};
 use crate::shards::extract::{Extract, Input};
 use crate::shards::shard::Shard;
 use crate::shards::subset::Subset;
@@ -45,7 +45,7 @@ pub struct Stretches {
 #[derive(Default)]
 struct Stretch {
     sorted_picks: OnceLock<Vec<Pick>>,
-    shards: Mutex<FxHashMap<u32, Arc<Shard>>>,
+    shards: Mutex<FxHashMap<ShardKey, Arc<Shard>>>,
 }
 
 impl Stretches {
@@ -65,19 +65,18 @@ impl Stretches {
         let start = chunk.start - chunk.start % len;
         let Some(stretch) = locked(&self.by_start).get(&start).cloned() else { return };
         let kept = locked(&stretch.shards);
-        for at in Vec::from_iter(chunk.missing()) {
-            let key = chunk.keys[at];
-            // What was kept of one phase's extract lacks the samples of the next.
-            let suits = |shard: &&Arc<Shard>| {
-                key.phase.is_none() || chunk.indices_in(at).all(|index| shard.holds(index))
-            };
-            chunk.shards[at] = kept.get(&key.shard).filter(suits).cloned();
+        for (key, shard) in chunk.keys.iter().zip(&mut chunk.shards).filter(|(_, s)| s.is_none()) {
+            *shard = kept.get(key).cloned();
         }
     }
 
-    pub fn release_before(&self, at: u64) {
-        if let Some(len) = self.len.get() {
-            locked(&self.by_start).retain(|start, _| start + len > at);
+    /// Forgets the stretches before sample `at`, and the extracts of phases that are over.
+    pub fn release_before(&self, at: u64, may_read: impl Fn(ShardKey) -> bool) {
+        let Some(len) = self.len.get() else { return };
+        let mut by_start = locked(&self.by_start);
+        by_start.retain(|start, _| start + len > at);
+        for stretch in by_start.values() {
+            locked(&stretch.shards).retain(|&key, _| key.phase.is_none() || may_read(key));
         }
     }
 
@@ -98,13 +97,13 @@ impl Stretches {
 
 impl Feed {
     /// Keeps what the stretch around sample `at` needs of `whole`.
-    pub(super) fn keep_for_stretch(&self, at: u64, number: u32, whole: Shard) -> Arc<Shard> {
+    pub(super) fn keep_for_stretch(&self, at: u64, key: ShardKey, whole: Shard) -> Arc<Shard> {
         let (stretch, samples) = self.stretches.around(at);
         let kept = match samples.end {
             WHOLE_PASS => Arc::new(whole),
-            _ => Arc::new(self.extract_for(&stretch, samples, number, whole)),
+            _ => Arc::new(self.extract_for(&stretch, samples, key.shard, whole)),
         };
-        locked(&stretch.shards).insert(number, kept.clone());
+        locked(&stretch.shards).insert(key, kept.clone());
         kept
     }
 

@@ -20,7 +20,9 @@ use crate::catalog::Catalog;
 use crate::catalog::stream_files::StreamSpec;
 use crate::column::projection::{Projection, Request};
 use crate::dataset::Dataset;
-use crate::order::{Order, Plan, Settings, Shape, Share, Shuffle, Stream, Tail, Version, Weight};
+use crate::order::{
+    Node, Order, Plan, Settings, Shape, Share, Shuffle, Stream, Tail, Version, Weight,
+};
 use crate::source::Directory;
 use crate::storage::pool::JobSettings;
 
@@ -159,7 +161,16 @@ fn expected_ids(dataset: &Dataset, shuffle: Shuffle) -> Vec<u64> {
 
 fn feed_of(dataset: &Dataset, settings: Settings, caller_allocates: bool) -> Feed {
     let output = Output::Batches { drop_last: false, caller_allocates };
-    dataset.feed(settings, None, ONLY_READER, output, 1).unwrap().0
+    dataset
+        .feed(
+            settings,
+            None,
+            ONLY_READER,
+            output,
+            Node { ranks: 1, distinct_ranks: 1, world_size: 1 },
+        )
+        .unwrap()
+        .0
 }
 
 /// The memory that a consumer supplies for one batch's ids.

@@ -18,11 +18,21 @@ pub struct PendingCheck {
     pub retry_at: Option<Instant>,
     /// How many passes have left it undone.
     pub passes: u32,
+    /// False if every sample that was read has had its own check, which leaves only the `stat`.
+    pub needs_hash: bool,
 }
 
 impl PendingCheck {
     pub fn new(shard: Arc<Shard>, pick: Pick, chunk: u64) -> Self {
-        Self { shard, pick, chunk, check: Check::default(), retry_at: None, passes: 0 }
+        Self {
+            shard,
+            pick,
+            chunk,
+            check: Check::default(),
+            retry_at: None,
+            passes: 0,
+            needs_hash: true,
+        }
     }
 
     pub fn in_place(&self) -> &InPlace {

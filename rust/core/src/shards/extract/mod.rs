@@ -63,14 +63,26 @@ pub fn is_best_from_file(
     file: &SourceFile,
 ) -> bool {
     let (info, listing) = (catalog.shard(number), &catalog.stream_of(number).listing);
-    subset.expected_bytes(info) <= MAX_EXPECTED_BYTES
-        && match info.part.filter(|part| part.is_rewritten()) {
-            // Even a format that has to read all of the shard then decodes only these samples.
-            Some(part) => listing.format.grains(part, info.samples).is_some(),
-            None => {
-                listing.grains(&info) > 1 && info.is_cheaper_by_range(file, &runs(&subset.indices))
-            }
+    match info.part.filter(|part| part.is_rewritten()) {
+        // Even a format that has to read all of the shard then decodes only these samples.
+        Some(part) => {
+            subset.expected_bytes(info) <= MAX_EXPECTED_BYTES
+                && listing.format.grains(part, info.samples).is_some()
         }
+        None => listing.grains(&info) > 1 && is_cheaper_by_range(catalog, number, subset, file),
+    }
+}
+
+/// For a shard that is not rewritten.
+pub fn is_cheaper_by_range(
+    catalog: &Catalog,
+    number: u32,
+    subset: &Subset,
+    file: &SourceFile,
+) -> bool {
+    let info = catalog.shard(number);
+    subset.expected_bytes(info) <= MAX_EXPECTED_BYTES
+        && info.is_cheaper_by_range(file, &runs(&subset.indices))
 }
 
 impl Extract<'_> {

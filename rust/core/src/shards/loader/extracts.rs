@@ -60,7 +60,13 @@ impl<'a> Extraction<'a> {
             None => match loader.read_from_file(request, subset, interrupt, Extract::read)? {
                 Some(bytes) => return Ok(bytes),
                 None => {
+                    if let Some(bytes) =
+                        loader.read_by_learned_checksums(request, subset, interrupt)
+                    {
+                        return Ok(bytes);
+                    }
                     let whole = loader.decode_privately(request, interrupt)?;
+                    loader.learn_checksums(request, &whole);
                     self.whole.get_or_init(|| whole)
                 }
             },

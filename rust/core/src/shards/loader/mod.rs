@@ -3,6 +3,7 @@
 mod cached;
 mod decode;
 mod extracts;
+mod learned;
 mod pooled;
 #[cfg(test)]
 mod tests;

@@ -14,9 +14,10 @@ mod tests;
 
 use std::cell::Cell;
 use std::io::Write;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::fs::FallocateFlags;
@@ -45,12 +46,12 @@ pub const POLL: Duration = Duration::from_millis(5);
 const NETWORK_POLL: Duration = Duration::from_millis(100);
 const NETWORK_STALL_TIMEOUT: Duration = Duration::from_secs(10);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
-/// Counting the files is slow, so after each count a process has an *allowance*: it may add the
-/// budget divided by this without counting again.
-const ALLOWANCE_DIVISOR: u64 = 1024;
-/// Where files are small enough to use allowances, eviction frees the budget divided by this, which
-/// covers the allowances of 64 processes.
+/// Counting the files is slow, so after each count a process has an *allowance*: what it may add
+/// without counting again. Where files are small enough to use allowances, eviction frees the
+/// budget divided by this, as a margin for those of all processes.
 const MARGIN_DIVISOR: u64 = 16;
+/// How many processes the margin is divided among.
+const SHARERS: RangeInclusive<u64> = 4..=64;
 
 /// The directory and the name of the file that says which of a source's shards have passed their
 /// hash check, if the node has a disk. It is evicted like an index.
@@ -72,6 +73,7 @@ pub struct Cache {
     /// The user's `cache_limit`, for the files of those sources together.
     limit_bytes: Option<u64>,
     allowance_bytes: PerProcess<Mutex<u64>>,
+    sharers: AtomicU64,
     others_files: PerProcess<StallWatch<Name>>,
     has_logged_budget: AtomicBool,
 }
@@ -87,7 +89,22 @@ impl Cache {
             }
         }
         let (allowance_bytes, others_files, has_logged_budget) = Default::default();
-        Self { sources, disks, limit_bytes, allowance_bytes, others_files, has_logged_budget }
+        let sharers = AtomicU64::new(*SHARERS.end());
+        Self {
+            sources,
+            disks,
+            limit_bytes,
+            allowance_bytes,
+            sharers,
+            others_files,
+            has_logged_budget,
+        }
+    }
+
+    /// Extracts are so many that counting would take longer than downloading. So the margin is then
+    /// divided among only twice the job's `readers` on the node.
+    pub fn expect_extracts(&self, readers: u64) {
+        self.sharers.store((2 * readers).clamp(*SHARERS.start(), *SHARERS.end()), Relaxed);
     }
 
     /// What the dataset's files may take now.
@@ -242,7 +259,8 @@ impl Cache {
         let mut disks = self.count()?;
         let at = self.disks.iter().position(|roots| roots.contains(root)).unwrap_or_default();
         disks[at].check_fits(bytes)?;
-        let next_allowance = self.own_budget_on(&disks[at]) / ALLOWANCE_DIVISOR;
+        let next_allowance =
+            self.own_budget_on(&disks[at]) / MARGIN_DIVISOR / self.sharers.load(Relaxed);
         let if_small = |margin: u64| if bytes < next_allowance { margin } else { 0 };
         let target = |budget: u64| budget - if_small(budget / MARGIN_DIVISOR);
         let is_own = |entry: &Entry| self.sources.iter().any(|&(own, _)| own == entry.source);
