@@ -19,7 +19,7 @@ from shmstream import Stream, StreamingDataLoader, StreamingDataset, errors
 # Shards of about 26 kB. Four lanes with windows of eight make a working set of about sixty.
 SHAPE = {"per_shard": 100, "width": 62}
 SHARD_BYTES = 26_700
-LANES = {"shuffle": True, "num_canonical_nodes": 4}
+LANES = {"shuffle": True, "num_canonical_nodes": 4, "shuffle_block_size": 800}
 
 READER = """
     import json, sys, time
@@ -90,7 +90,7 @@ def test_streaming_ten_times_the_limit(store, many, many_shards, cache_dir, work
     loader = DataLoader(dataset, 32, **options) if workers else StreamingDataLoader(dataset, 32)
     with watching_disk(cache_dir) as peaks:
         seen = ids(loader)
-    assert seen == read_shuffled(many_shards, num_canonical_nodes=4)
+    assert seen == read_shuffled(many_shards, **LANES)
     assert 0.5 < peaks[-1] / (shards * SHARD_BYTES) <= 1
     assert store.shard_bytes() <= most * stored_bytes(many_shards)
 

@@ -81,24 +81,24 @@ def test_every_rank_sees_the_weights(sources):
 
 
 @pytest.mark.parametrize("method", ["random", "stratified", "per_stream", "device_per_stream"])
-@pytest.mark.parametrize("world_size", [2, 8, 64])
+@pytest.mark.parametrize(("world_size", "batch_size"), [(2, 16), (8, 4), (8, 16), (64, 16)])
 @pytest.mark.parametrize("weights", [[8, 1, 1], [1, 1], [1] * 8 + [2] * 4])
-def test_no_rank_is_starved_of_a_stream(tmp_path, weights, world_size, method):
+def test_no_rank_is_starved_of_a_stream(tmp_path, weights, world_size, batch_size, method):
     path, steps = write_huge(tmp_path, 400, 1000), 1600
     for rank in {0, world_size // 2, world_size - 1}:
         dataset = shuffled_mixture(
             [path] * len(weights),
             "proportion",
             weights,
-            epoch_size=steps * 16 * world_size,
+            epoch_size=steps * batch_size * world_size,
             batching_method=method,
             sample_info=True,
             rank=rank,
             world_size=world_size,
         )
-        streams = torch.cat([batch["_stream"] for batch in StreamingDataLoader(dataset, 16)])
+        streams = torch.cat([each["_stream"] for each in StreamingDataLoader(dataset, batch_size)])
         found = torch.bincount(streams, minlength=len(weights)) / len(streams)
-        assert found.tolist() == pytest.approx([w / sum(weights) for w in weights], rel=0.4)
+        assert found.tolist() == pytest.approx([w / sum(weights) for w in weights], rel=0.3)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -54,7 +54,7 @@ def test_a_dataset_far_larger_than_the_budget_needs_no_disk(tmp_path, shm_dir):
     directory = write_numbered(tmp_path / "d", 8000, 20, width=256, compression="zstd")
     limit = 70 * 24 * 1024
     options = {"num_canonical_nodes": 2, "shm_limit": limit, "cache_limit": 0}
-    dataset = StreamingDataset(directory, shuffle=True, **options)
+    dataset = StreamingDataset(directory, shuffle=True, shuffle_block_size=160, **options)
     seen = []
     for batch in StreamingDataLoader(dataset, 10, prefetch_factor=4):
         seen += ids([batch])
@@ -67,9 +67,8 @@ def test_a_dataset_far_larger_than_the_budget_needs_no_disk(tmp_path, shm_dir):
 def test_decoding_runs_a_little_ahead_of_every_stream(tmp_path):
     coarse = write_numbered(tmp_path / "a", 4000, 4000, compression="zstd")
     fine = write_numbered(tmp_path / "b", 4000, 20, compression="zstd")
-    dataset = StreamingDataset(
-        streams=[Stream(local=coarse), Stream(local=fine)], num_canonical_nodes=2
-    )
+    streams = [Stream(local=path, proportion=1) for path in (coarse, fine)]
+    dataset = StreamingDataset(streams=streams, num_canonical_nodes=2)
     batches = iter(StreamingDataLoader(dataset, 2, prefetch_factor=1))
     for _ in range(10):
         next(batches)

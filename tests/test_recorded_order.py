@@ -10,8 +10,9 @@ import math
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import batch_ids, shuffled_mixture, write_numbered
+from support import batch_ids, edit_index, shuffled_mixture, write, write_numbered
 
 from shmstream import StreamingDataLoader, train_test_split
 
@@ -35,6 +36,18 @@ CASES = {
     "subset": {
         "narrow": lambda dataset: dataset.subset(range(9, 800, 2)).subset([*range(300, 5, -1)])
     },
+}
+# Of data that is large enough for strands, and for lanes to share shards. Each has its shards.
+LARGE_RECORDS = Path(__file__).with_name("recorded-strands-v2.json")
+LARGE_CASES = {
+    "many windows": (20_000, {}),
+    "one window": (2500, {}),
+    "shared shards": (200, {}),
+    "many lanes": (2500, {"num_canonical_nodes": 96}),
+    "few shards": (12, {}),
+    "mixture": (2500, {"streams": 3, "key": "proportion", "weights": [90, 9, 1]}),
+    "split": (200, {"narrow": lambda dataset: train_test_split(dataset, [0.9])[0]}),
+    "packed": (200, {"pack": 2048}),
 }
 
 
@@ -71,13 +84,10 @@ def recorded_sources(tmp_path_factory):
     return write_sources(tmp_path_factory.mktemp("recorded"))
 
 
-def recorded(version):
-    return json.loads(RECORDS[version].read_text()) if RECORDS[version].exists() else {}
-
-
-@pytest.mark.parametrize(("version", "name"), [(n, name) for n in RECORDS for name in recorded(n)])
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("version", RECORDS)
 def test_the_order_is_as_recorded(recorded_sources, version, name):
-    expected = recorded(version)[name]
+    expected = json.loads(RECORDS[version].read_text())[name]
     assert read_on(recorded_sources, CASES[name], expected["state"]) == expected["later"]
     found = record(recorded_sources, CASES[name], version)
     assert (found["first"], found["later"]) == (expected["first"], expected["later"])
@@ -87,11 +97,35 @@ def test_the_order_is_as_recorded(recorded_sources, version, name):
     assert resumed.state_dict() == found["state"]
 
 
+def record_large(root, name):
+    shards, case = LARGE_CASES[name]
+    documents = ({"x": np.full(1 + n * 37 % 4000, n, np.int32)} for n in range(500))
+    write(root, {"x": "ndarray:int32"}, documents, size_limit=None, hashes=[])
+    edit_index(root, lambda entries: entries.extend(entries * (shards - 1)))
+    (root / "lengths.npz").unlink(missing_ok=True)
+    options = {"streams": 1, "sample_info": True} | ({} if "pack" in case else {"ragged": "pad"})
+    reading = loader([root] * 3, **options | case)
+    steps = (0, len(reading) // 2, len(reading))
+    batches = [next(iter(reading.skip(each))) for each in steps]
+    return [[*batch["_id"].tolist(), int(batch["x"].sum())] for batch in batches]
+
+
+@pytest.mark.parametrize("name", LARGE_CASES)
+def test_the_order_of_large_data_is_as_recorded(tmp_path, name):
+    assert record_large(tmp_path, name) == json.loads(LARGE_RECORDS.read_text())[name]
+
+
+def add_records(path, records):
+    records |= json.loads(path.read_text()) if path.exists() else {}
+    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in records.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 if __name__ == "__main__":
     latest = max(RECORDS)
     with tempfile.TemporaryDirectory() as scratch:
         written = write_sources(Path(scratch))
         records = {name: record(written, case, latest) for name, case in CASES.items()}
-    records |= recorded(latest)
-    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in records.items())
-    RECORDS[latest].write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        large = {name: record_large(Path(scratch, name), name) for name in LARGE_CASES}
+    add_records(RECORDS[latest], records)
+    add_records(LARGE_RECORDS, large)

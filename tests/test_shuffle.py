@@ -53,11 +53,10 @@ def test_three_sorted_streams_mix_alike_throughout(tmp_path):
 
 
 def test_thirty_streams_need_the_shards_of_two(tmp_path):
-    directory = write_huge(tmp_path / "d", 1000, 40)
-
     def most_open_shards(streams):
+        directory = write_huge(tmp_path / str(streams), 30_000 // streams, 4)
         loader = StreamingDataLoader(shuffled_mixture([directory] * streams, sample_info=True), 100)
-        shards = np.concatenate(list(sample_ids(itertools.islice(loader, 400)))) // 40
+        shards = np.concatenate(list(sample_ids(itertools.islice(loader, 400)))) // 4
         firsts = np.unique(shards, return_index=True)[1]
         lasts = len(shards) - np.unique(shards[::-1], return_index=True)[1]
         return max(((firsts <= at) & (at < lasts)).sum() for at in range(0, 30_000, 500))

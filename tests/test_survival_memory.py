@@ -8,10 +8,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from memory_limit import enter, memory_limit
 import torch
 from launches import IS_SOAK, as_rank, pause
-from support import after_mounting, decodes, ids, leftovers, regions, wait_until, write_numbered
+from memory_limit import enter, memory_limit
+from support import after_mounting, decodes, ids, leftovers, regions, write_numbered
 from torch.utils.data import DataLoader
 
 from shmstream import StreamingDataLoader, StreamingDataset

@@ -32,7 +32,6 @@ from shmstream._reader import _lengths
 
 # A token tells its document and its place there. Padding is 0.
 STRIDE = 1000
-RECORDED = Path(__file__).with_name("recorded-groups-v1.json")
 
 
 def document(number, length):
@@ -315,9 +314,12 @@ def test_lengths_of_other_data_with_the_same_sizes_are_found_out(tmp_path):
         list(StreamingDataset(tmp_path / "d", pack=5))
 
 
-def recorded_groups(corpus):
+def recorded_groups(directory, version):
+    # Without checksums, so that the shards do not depend on the writer's defaults.
+    corpus = write_documents(directory, spread(2000), hashes=["xxh3_64"])
+
     def first_tokens(shuffle, epoch, **options):
-        dataset = StreamingDataset(corpus, shuffle=shuffle, order_version=1, **options)
+        dataset = StreamingDataset(corpus, shuffle=shuffle, order_version=version, **options)
         dataset.set_epoch(epoch)
         items = itertools.islice(dataset, 0, None, 97)
         return [len(dataset), *(int(item["tokens"].sum()) for item in items)]
@@ -328,6 +330,8 @@ def recorded_groups(corpus):
     return {str(case): first_tokens(*case[1], **case[0]) for case in cases}
 
 
-def test_the_groups_never_change(corpus):
-    """Checkpoints depend on them, so the file is never recorded again."""
-    assert recorded_groups(corpus) == json.loads(RECORDED.read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_groups_never_change(tmp_path, version):
+    """Checkpoints depend on them, so the files are never recorded again."""
+    recorded = Path(__file__).with_name(f"recorded-groups-v{version}.json")
+    assert recorded_groups(tmp_path, version) == json.loads(recorded.read_text())
