@@ -76,7 +76,9 @@ class _Rounds:
             next(self._opened)
 
     def run(self):
-        return sum(map(count_samples, itertools.islice(self._opened or self._open(), self._batches)))
+        return sum(
+            map(count_samples, itertools.islice(self._opened or self._open(), self._batches))
+        )
 
     def _open(self):
         if self._loader is None:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import threading
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,9 @@ import numpy as np
 import pytest
 from object_store import serving
 from torch.utils.data import DataLoader
-from waits import time_ranks
-from workloads import DATA, TOKENS
+from waits import in_new_process, time_ranks
+from web_server import serving_http
+from workloads import BLOBS, DATA, TOKENS, linked_copies
 
 from shmstream import StreamingDataLoader, StreamingDataset
 
@@ -74,6 +76,35 @@ def test_downloads(report, shards, limit_shards, nodes, workers):
     ratio = sent.value / sum(path.stat().st_size for path in directory.iterdir())
     use = f"{limit_shards} shards, {max(peaks) / limit:.1%} used at most" if limit else "none"
     report(f"{shards} shards, {nodes} nodes, {workers} workers: {ratio:.2f}x with limit {use}")
+
+
+@pytest.mark.parametrize(("nodes", "cache_share"), [(1, 0.1), (32, None)])
+def test_imagenet_downloads(report, nodes, cache_share):
+    """ImageNet's shards and samples at a tenth of their bytes. Of many nodes, one is run."""
+    shard = replace(BLOBS, name="thumbnails", samples=591, make_sample=_thumbnail)
+    directory = linked_copies(shard, "mds-own", 2167)
+    stored = sum(path.stat().st_size for path in directory.glob("*.mds"))
+    with serving_http(DATA) as (url, sizes), tempfile.TemporaryDirectory(dir=DATA) as cache:
+        options = {"local": cache, "cache_limit": cache_share and int(cache_share * stored)}
+        options |= {"rank": 0, "world_size": nodes, "num_canonical_nodes": max(nodes, 16)}
+        seconds = in_new_process(_read_epoch, f"{url}/{directory.name}", options)
+        sent, requests = sum(sizes()), len(sizes())
+    report(
+        f"ImageNet, {nodes} nodes, a cache of {cache_share}: {nodes * sent / stored:.2f}x in "
+        f"{nodes * requests} requests, at {sent / seconds / 1e6:.0f} MB/s"
+    )
+
+
+def _thumbnail(rng, number):
+    return {"id": number, "data": rng.bytes(rng.integers(6000, 16_000))}
+
+
+def _read_epoch(url, options):
+    os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"] = "0", "1"
+    started = time.perf_counter()
+    for _ in StreamingDataLoader(StreamingDataset(url, shuffle=True, **options), 256):
+        pass
+    return time.perf_counter() - started
 
 
 def test_waits_before_and_after_the_cache_fills(report):

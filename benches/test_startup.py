@@ -1,39 +1,15 @@
 """Time and memory from building a dataset to its first batch, with the library already imported."""
 
-import json
-import shutil
 import statistics
 import time
 from pathlib import Path
 
 import pytest
 from waits import in_new_process
-from workloads import Workload
+from workloads import Workload, linked_copies
 
 SHARD = Workload("ids", 100_000, 256, {"id": "int"}, lambda _, number: {"id": number})
 ROUNDS = 5
-
-
-def _repeated(layout, shards):
-    """A dataset whose shards are all links to one."""
-    single = SHARD.directory(layout)
-    path = single.with_name(f"{single.name}-x{shards}")
-    if not (path / "index.json").exists():
-        shutil.rmtree(path, ignore_errors=True)
-        shutil.copytree(single, path / "single")
-        index = json.loads((single / "index.json").read_text())
-        key = "shards" if layout == "mds" else "chunks"
-        (entry,), index[key] = index[key], []
-        for number in range(shards):
-            if layout == "mds":
-                stored, name = entry["raw_data"]["basename"], f"shard.{number:05}.mds"
-                index[key].append(entry | {"raw_data": entry["raw_data"] | {"basename": name}})
-            else:
-                stored, name = entry["filename"], f"chunk-0-{number}.bin"
-                index[key].append(entry | {"filename": name})
-            (path / name).symlink_to(f"single/{stored}")
-        (path / "index.json").write_text(json.dumps(index))
-    return str(path)
 
 
 def _private_megabytes():
@@ -67,7 +43,7 @@ def _first_batch(library, path, state):
 def test_startup(report, shards):
     medians = {}
     for library, layout in [("shmstream", "mds"), ("litdata", "litdata")]:
-        path = _repeated(layout, shards)
+        path = str(linked_copies(SHARD, layout, shards))
         state = in_new_process(_first_batch, library, path, None)[2]
         for case, loaded in [("start", None), ("resume", state)]:
             runs = [in_new_process(_first_batch, library, path, loaded)[:2] for _ in range(ROUNDS)]

@@ -115,6 +115,32 @@ class Workload:
         return path
 
 
+def linked_copies(workload, layout, shards):
+    """A dataset whose shards are all links to one."""
+    single = workload.directory(layout)
+    path = single.with_name(f"{single.name}-x{shards}")
+    if not (path / "index.json").exists():
+        shutil.rmtree(path, ignore_errors=True)
+        shutil.copytree(single, path / "single")
+        index = json.loads((single / "index.json").read_text())
+        key = "shards" if layout.startswith("mds") else "chunks"
+        (entry,), index[key] = index[key], []
+        for number in range(shards):
+            if layout.startswith("mds"):
+                stored, name = entry["raw_data"]["basename"], f"shard.{number:05}.mds"
+                index[key].append(entry | {"raw_data": entry["raw_data"] | {"basename": name}})
+            else:
+                stored, name = entry["filename"], f"chunk-0-{number}.bin"
+                index[key].append(entry | {"filename": name})
+            # Servers do not follow symbolic links, and a file can have only 65,000 hard ones.
+            if shards < 65_000:
+                (path / name).hardlink_to(path / "single" / stored)
+            else:
+                (path / name).symlink_to(f"single/{stored}")
+        (path / "index.json").write_text(json.dumps(index))
+    return path
+
+
 def _write_mds(workload, out):
     from streaming import MDSWriter
 
