@@ -260,6 +260,7 @@ _WRITERS = {
     "mds": _write_mds,
     "mds-own": _write_with_shmstream,
     "mds-hashed": partial(_write_with_shmstream, hashes=["xxh3_64"]),
+    "mds-whole": partial(_write_with_shmstream, size_limit=None),
     "mds-1mb": partial(_write_with_shmstream, size_limit="1mb"),
     "litdata": _write_litdata,
     "litdata-arrow": _write_litdata_arrow,

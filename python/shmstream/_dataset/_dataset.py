@@ -85,7 +85,8 @@ class StreamingDataset(Reading, IterableDataset[Any]):
         shuffle: Whether each epoch has its own random order.
         shuffle_seed: Must be the same on every rank.
         shuffle_algo: "naive" is one global permutation. MosaicML's other names mean the default.
-        shuffle_block_size: Samples in a lane's shuffle window. By default, eight shards' worth.
+        shuffle_block_size: Samples in a lane's shuffle window. By default, eight shards' worth, or
+            up to 65,536 if that is more.
         num_canonical_nodes: The number of lanes that are read side by side.
         order_version: 1 gives the order of shmstream 0.1. A checkpoint keeps the one that it has.
         tail: "pad" repeats fewer than `world_size` samples so that ranks are equal, "drop" cuts to
