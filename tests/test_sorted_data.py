@@ -92,10 +92,11 @@ def test_nodes_that_share_shards_download_only_their_own_ranges(store, bucket, t
     assert store.shard_bytes() <= 1.1 * stored_bytes(bucket)
 
 
-def test_a_cache_of_half_of_the_window_downloads_it_once(store, bucket):
+def test_a_cache_of_half_of_the_window_downloads_it_once(store, bucket, caplog):
     seen = read_ids(upload_large(bucket), num_canonical_nodes=1, cache_limit="65mb")
     assert seen == read_ids(bucket / "d", num_canonical_nodes=1)
     assert store.shard_bytes() <= 1.1 * stored_bytes(bucket)
+    assert "no room" not in caplog.text
 
 
 def test_an_endless_pass_that_fits_the_cache_keeps_whole_shards(store, bucket):

@@ -31,12 +31,13 @@ impl Window {
         if spread == 1 && len / 2 < band_len {
             return permute(key, len, draw);
         }
+        let own_len = if spread == 1 { len } else { (len - member).div_ceil(spread) };
         // The last band takes the remainder, so that none is short.
-        let own_len = (len - member).div_ceil(spread);
-        let last_band = (own_len / band_len).saturating_sub(1);
-        let band = (draw / band_len).min(last_band);
+        let is_full = |band: u64| own_len - band * band_len >= band_len;
+        let band = draw / band_len;
+        let band = if is_full(band) { band } else { band.saturating_sub(1) };
         let start = band * band_len;
-        let band_len = if band == last_band { own_len - start } else { band_len };
+        let band_len = if (own_len - start) / 2 < band_len { own_len - start } else { band_len };
         let draw = start + permute(derive(key, band * spread + member), band_len, draw - start);
 
         let (strand, step) = (draw % strands * spread + member, draw / strands);

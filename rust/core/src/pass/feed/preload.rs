@@ -234,11 +234,12 @@ impl Feed {
         (start < horizon).then(|| start..(start + PROBE_LEN).min(*probed))
     }
 
-    /// How many samples to look ahead: about one shard per lane, or per preloader if those are
-    /// more and there is room.
+    /// How many samples to look ahead: a period, or more if that gives every preloader a shard and
+    /// there is room. Phases leave room for only one.
     fn lead(&self) -> u64 {
         let preloaders = self.preloads.preloaders.get().map_or(1, Vec::len) as u64;
-        let periods = preloaders.div_ceil(self.plan.order().lanes());
+        let order = self.plan.order();
+        let periods = if order.has_phases() { 1 } else { preloaders.div_ceil(order.lanes()) };
         (self.plan.period() * periods).min(self.cache_budget_len() / 2)
     }
 
