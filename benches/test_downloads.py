@@ -1,6 +1,5 @@
 """How much is downloaded in an epoch, with default shuffle settings."""
 
-import multiprocessing
 import os
 import tempfile
 import threading
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from object_store import serving
 from torch.utils.data import DataLoader
 from waits import in_new_process, time_ranks
 from web_server import serving_http
@@ -22,11 +20,10 @@ from shmstream import StreamingDataLoader, StreamingDataset
 
 SHARD_BYTES = 1 << 20
 SAMPLES_PER_SHARD = 127
-WORKING_SET_SHARDS = 240
+TENTH_SHARDS = 240
 
 
-def _loader(url, environment, caches, workers, cache_limit):
-    os.environ.update(environment)
+def _loader(url, caches, workers, cache_limit):
     warnings.filterwarnings("ignore", "the cache may take|This DataLoader")
     if len(caches) > 1:
         os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"] = "0", "1"
@@ -52,30 +49,32 @@ def _disk_bytes(directory):
 @pytest.mark.parametrize(
     ("shards", "limit_shards", "nodes", "workers"),
     [
-        *[(2400, WORKING_SET_SHARDS // part, 1, workers) for part in (1, 3) for workers in (0, 2)],
+        *[(2400, TENTH_SHARDS // part, 1, workers) for part in (1, 3) for workers in (0, 2)],
         (256, None, 2, 0),
     ],
 )
 def test_downloads(report, shards, limit_shards, nodes, workers):
     workload = replace(TOKENS, samples=shards * SAMPLES_PER_SHARD)
     directory, limit = workload.directory("mds-1mb"), limit_shards and limit_shards * SHARD_BYTES
-    sent, peaks, done = multiprocessing.get_context("spawn").Value("q"), [0], threading.Event()
+    peaks, done = [0], threading.Event()
 
     def watch():
-        while not done.wait(0.05):
+        while not done.wait(0.5):
             peaks.append(_disk_bytes(scratch))
 
-    with serving(DATA, 0, sent) as environment, tempfile.TemporaryDirectory(dir=DATA) as scratch:
+    with serving_http(DATA) as (url, sizes), tempfile.TemporaryDirectory(dir=DATA) as scratch:
         caches = [f"{scratch}/{node}" for node in range(nodes)]
-        make = partial(_loader, f"s3://{directory.name}", environment, caches, workers, limit)
+        make = partial(_loader, f"{url}/{directory.name}", caches, workers, limit)
         threading.Thread(target=watch).start()
         try:
             time_ranks(make, nodes, step_seconds=0)
         finally:
             done.set()
-    ratio = sent.value / sum(path.stat().st_size for path in directory.iterdir())
+        sent = sizes()
+    ratio = sum(sent) / sum(path.stat().st_size for path in directory.iterdir())
     use = f"{limit_shards} shards, {max(peaks) / limit:.1%} used at most" if limit else "none"
-    report(f"{shards} shards, {nodes} nodes, {workers} workers: {ratio:.2f}x with limit {use}")
+    case = f"{shards} shards, {nodes} nodes, {workers} workers"
+    report(f"{case}: {ratio:.2f}x in {len(sent)} requests, with limit {use}")
 
 
 @pytest.mark.parametrize(("nodes", "cache_share"), [(1, 0.1), (32, None)])
@@ -109,14 +108,12 @@ def _read_epoch(url, options):
 
 def test_waits_before_and_after_the_cache_fills(report):
     directory = replace(TOKENS, samples=2400 * SAMPLES_PER_SHARD).directory("mds-1mb")
-    sent = multiprocessing.get_context("spawn").Value("q")
-    with serving(DATA, 0, sent) as environment, tempfile.TemporaryDirectory(dir=DATA) as cache:
-        make = partial(
-            _loader, f"s3://{directory.name}", environment, [cache], 0, 480 * SHARD_BYTES
-        )
+    with serving_http(DATA) as (url, sizes), tempfile.TemporaryDirectory(dir=DATA) as cache:
+        make = partial(_loader, f"{url}/{directory.name}", [cache], 0, 480 * SHARD_BYTES)
         (waits,) = time_ranks(make, step_seconds=0.003)
+        sent = sum(sizes())
     before, after = (np.percentile(each, 99) for each in (waits[200:1000], waits[3000:]))
-    ratio = sent.value / sum(path.stat().st_size for path in directory.iterdir())
+    ratio = sent / sum(path.stat().st_size for path in directory.iterdir())
     report(
         f"a cache of 20%: 99% of waits within {1000 * before:.2f} ms before it fills and "
         f"{1000 * after:.2f} ms after, with {ratio:.2f}x downloaded"
