@@ -175,10 +175,6 @@ impl Reader {
         self.dataset.catalog.streams[stream].listing.survey_digest()
     }
 
-    fn grain_bytes(&self, stream: usize) -> u64 {
-        self.dataset.catalog.streams[stream].listing.grain_bytes()
-    }
-
     fn content_digest(&self, py: Python, stream: usize) -> PyResult<u64> {
         interruptibly(py, |interrupt| self.dataset.catalog.content_hash(stream, interrupt))
     }

@@ -63,10 +63,6 @@ impl Stream {
         (shard - self.first_shard) as usize
     }
 
-    pub fn mean_sample_bytes(&self) -> u64 {
-        self.listing.raw_bytes.div_ceil(self.whole.samples().max(1))
-    }
-
     fn log_choice(&self, spec: &StreamSpec) {
         let split = spec.options.split.as_ref();
         log::info!(

@@ -155,7 +155,7 @@ impl Selection {
     }
 
     /// The size of an average sample or group, and at least 1.
-    pub(super) fn item_bytes(&self) -> u64 {
+    pub fn item_bytes(&self) -> u64 {
         self.sizes.sample_bytes.max(1)
     }
 

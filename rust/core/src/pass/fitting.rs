@@ -59,6 +59,7 @@ impl fmt::Display for Shortfall {
 }
 
 pub fn fit(order: &mut Order, open: &OpenShards, node: Node, share: Share) -> Option<Shortfall> {
+    let readers = node.ranks * share.workers;
     let space = |bytes, uses: fn(&Stream) -> bool| Space {
         bytes,
         grain_bytes: open.catalog.streams.iter().map(|s| uses(s).then(|| grain_bytes(s))).collect(),
@@ -67,7 +68,7 @@ pub fn fit(order: &mut Order, open: &OpenShards, node: Node, share: Share) -> Op
         Caching::Preferred => grain_bytes(stream) <= MAX_COPIED_GRAIN_BYTES,
         caching => caching == Caching::Always,
     });
-    let pool = space(pool_bytes(open, node.ranks * share.workers), |stream| {
+    let pool = space(pool_bytes(open, readers), |stream| {
         stream.needs_pool() && stream.files.caching == Caching::Never
     });
     let mut costly = None;
@@ -81,7 +82,7 @@ pub fn fit(order: &mut Order, open: &OpenShards, node: Node, share: Share) -> Op
         costly = costly.or(fit.is_costly.then_some(shortfall));
     }
     if let Some(cache) = open.catalog.cache.as_ref().filter(|_| order.has_phases()) {
-        cache.expect_extracts(node.ranks * share.workers);
+        cache.expect_extracts(readers);
     }
     costly
 }
@@ -89,7 +90,7 @@ pub fn fit(order: &mut Order, open: &OpenShards, node: Node, share: Share) -> Op
 fn grain_bytes(stream: &Stream) -> u64 {
     let listing = &stream.listing;
     match listing.shard_count() > 0 && listing.shard(0).can_learn_checksums() {
-        true => stream.mean_sample_bytes(),
+        true => stream.whole.item_bytes(),
         false => stream.whole.grain_bytes(),
     }
 }

@@ -2,9 +2,9 @@
 //!
 //! [`Feed::gather`] may run on any thread, for several chunks at once. It takes a chunk's shards
 //! from those that the pass holds (`held`), loads the rest (`load`), and queues their hash checks
-//! (`checks`). Other threads load shards ahead of it (`preload`), and if they are
-//! larger than memory it asks the kernel for the coming samples (`paging`). When it cannot have a whole
-//! shard, it works on an extract (`early`, `phases`, `stretches`).
+//! (`checks`). Other threads load shards ahead of it (`preload`). If they are larger than memory,
+//! it asks the kernel for the coming samples (`paging`). When it cannot have a whole shard, it
+//! works on an extract (`early`, `phases`, `stretches`).
 
 mod checks;
 mod chunk;

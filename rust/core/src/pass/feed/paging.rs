@@ -29,7 +29,7 @@ pub struct Paging {
     block_bytes: usize,
     lead_chunks: u64,
     /// A block may be evicted, so it is asked for again when it is needed this many chunks later.
-    chunks_per_period: u64,
+    chunks_per_generation: u64,
     /// The chunks from this one on have not been asked for.
     asked_to: AtomicU64,
     /// Hashes of recent blocks. Forgetting one costs only a call that finds it in memory.
@@ -53,7 +53,7 @@ impl Paging {
             page_bytes,
             block_bytes: most as usize / page_bytes * page_bytes,
             lead_chunks: chunks_in(LEAD_BYTES.min(budget / 8)),
-            chunks_per_period: chunks_in(budget),
+            chunks_per_generation: chunks_in(budget),
             asked_to: AtomicU64::new(0),
             asked: (0..REMEMBERED_BLOCKS).map(|_| AtomicU64::new(0)).collect(),
         }
@@ -84,10 +84,10 @@ impl Feed {
     /// Asks for the chunk that is about to be gathered, if no one has, and for those after it.
     pub(super) fn page_ahead(&self, chunk: &Chunk, number: u64, interrupt: Option<Interrupt>) {
         let Some(paging) = &self.paging else { return };
-        let period = number / paging.chunks_per_period;
+        let generation = number / paging.chunks_per_generation;
         // Shards that have only just been loaded were not open when their turn to be asked came.
         if chunk.was_loaded || number >= paging.asked_to.load(Relaxed) {
-            self.ask_for(paging, chunk, period);
+            self.ask_for(paging, chunk, generation);
         }
         // The first chunk does not share the disk.
         let end = (number + 1 + paging.lead_chunks.min(2 * number)).min(self.chunks());
@@ -103,7 +103,7 @@ impl Feed {
             self.release_finished(samples.end);
             self.open_ready_shards(&mut coming, interrupt);
         }
-        self.ask_for(paging, &coming, period);
+        self.ask_for(paging, &coming, generation);
     }
 
     /// Opens those that need no download or decoding. A failure is met again by its own chunk.
@@ -119,11 +119,13 @@ impl Feed {
         }
     }
 
-    fn ask_for(&self, paging: &Paging, chunk: &Chunk, period: u64) {
+    fn ask_for(&self, paging: &Paging, chunk: &Chunk, generation: u64) {
         crate::sys::mapping::install_sigbus_handler();
         let key = |at: usize| {
             let ShardKey { shard, phase } = chunk.keys[at];
-            [shard.into(), phase.map_or(0, u64::from)].into_iter().fold(derive(0, period), derive)
+            [shard.into(), phase.map_or(0, u64::from)]
+                .into_iter()
+                .fold(derive(0, generation), derive)
         };
         // First, so that the waits for the tables overlap. The last page shows a truncation.
         for (at, shard) in chunk.shards.iter().enumerate() {
